@@ -1,0 +1,98 @@
+"""The choice of backend."""
+
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
+from typing import cast
+
+import torch
+
+from fastcnn.backends.interface import Backend
+
+REFERENCE = "reference"
+_DEVICE_OF = {"cpu": "cpu", "triton": "cuda", "cuda": "cuda"}  # in order of preference
+
+
+class _Request(threading.local):
+    def __init__(self) -> None:
+        self.name = "auto"
+
+
+_request = _Request()
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Make this thread's calls run on "cpu", "triton", "cuda" or "reference", or else raise."""
+    names = [*_DEVICE_OF, REFERENCE, "auto"]
+    if name not in names:
+        raise ValueError(f"unknown backend {name!r}: choose from {', '.join(names)}")
+    previous, _request.name = _request.name, name
+    try:
+        yield
+    finally:
+        _request.name = previous
+
+
+@cache
+def get(name: str) -> Backend:
+    return cast(Backend, import_module(f"fastcnn.backends.{name}"))
+
+
+def choose(device_type: str, dtype: torch.dtype) -> str:
+    """Name the backend for a call."""
+    return _choose(_request.name, device_type, dtype)
+
+
+def _choose(requested: str, device_type: str, dtype: torch.dtype) -> str:
+    # An exported graph has to run where fastcnn is not installed.
+    if requested == REFERENCE or torch.compiler.is_exporting() or torch.jit.is_tracing():
+        return REFERENCE
+    if requested == "auto":
+        return _best(device_type, dtype)
+    if reason := get(requested).why_not(device_type, dtype):
+        raise RuntimeError(f"the {requested} backend cannot run: {reason}")
+    return requested
+
+
+# What torch.compiler.assume_constant_result sets; calling it would import all of Dynamo.
+_choose._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+@cache
+def _best(device_type: str, dtype: torch.dtype) -> str:
+    if device_type == "meta":
+        return REFERENCE
+    reasons = []
+    for name in (name for name, device in _DEVICE_OF.items() if device == device_type):
+        reason = get(name).why_not(device_type, dtype)
+        if reason is None:
+            break
+        reasons.append(f"{name}: {reason}")
+    else:
+        name = REFERENCE
+        reasons = reasons or [f"there are no kernels for {device_type} tensors"]
+    if reasons:
+        used = "the slow PyTorch reference" if name == REFERENCE else f"its {name} backend"
+        _warn_once(f"fastcnn is running {used} ({'; '.join(reasons)})")
+    return name
+
+
+@cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def describe() -> dict[str, str]:
+    """Say for each backend that it is available, or why it is not."""
+    from fastcnn.backends import cpu
+
+    status = {}
+    for name, device_type in _DEVICE_OF.items():
+        reason = get(name).why_not(device_type, torch.float32)
+        detail = f" ({cpu.level}, {torch.get_num_threads()} threads)" if name == "cpu" else ""
+        status[name] = f"unavailable: {reason}" if reason else f"available{detail}"
+    return {**status, REFERENCE: "available"}

@@ -1,0 +1,97 @@
+"""The SIMD kernels of csrc/cpu."""
+
+import mmap
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastcnn.backends.native import load_failure
+
+_failure = load_failure("_cpu", "a C++17 compiler")
+_ops: Any = torch.ops.fastcnn_cpu
+
+LEVELS = ("portable", "avx2", "avx512")
+# PyTorch's choice, so that ATEN_CPU_CAPABILITY holds both libraries to one instruction set.
+level = {"AVX512": "avx512", "AVX2": "avx2"}.get(torch.backends.cpu.get_cpu_capability(), LEVELS[0])
+
+_HUGE_PAGE = 2 << 20
+
+
+def why_not(device_type: str, dtype: torch.dtype) -> str | None:
+    return _failure if device_type == "cpu" else f"it takes CPU tensors, not {device_type} ones"
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    """The kernels compute in float32 or float64."""
+    return tensor if tensor.itemsize >= 4 else tensor.float()
+
+
+def _lazy_zeros(like: Tensor) -> Tensor:
+    """Zeros that cost only the huge pages written to: the system clears those as they fault."""
+    if like.nbytes < 8 * _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return torch.zeros_like(like)
+    memory = mmap.mmap(-1, like.nbytes, flags=mmap.MAP_PRIVATE)
+    zeros = torch.frombuffer(memory, dtype=like.dtype).view(like.shape).detach()
+    _ops.prefer_huge_pages.default(zeros)
+    return zeros
+
+
+def conv_pool_forward(
+    ids: Tensor | None,
+    table: Tensor,
+    static_table: Tensor | None,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor],
+    lengths: Tensor | None,
+    padding: Sequence[int],
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor]:
+    weights, biases = [_wide(w) for w in weights], [_wide(b) for b in biases]
+    features, windows = _ops.conv_pool_forward.default(
+        LEVELS.index(level), ids, table, static_table, weights, biases, lengths, padding
+    )
+    return features.to(dtype), windows
+
+
+def conv_pool_backward(
+    grad: Tensor,
+    windows: Tensor,
+    ids: Tensor | None,
+    table: Tensor,
+    static_table: Tensor | None,
+    weights: Sequence[Tensor],
+    padding: Sequence[int],
+    padding_idx: int,
+    table_grad: str,
+    weight_grads: Sequence[bool],
+    bias_grads: bool,
+) -> list[Tensor]:
+    grad, wide_weights = _wide(grad), [_wide(weight) for weight in weights]
+    # A half-precision table's gradient is summed in float32, over the rows in use only.
+    dense = _lazy_zeros(table) if table_grad == "dense" and table.dtype == grad.dtype else None
+    compact = table_grad != "none" and dense is None
+    pairs = zip(wide_weights, weight_grads, strict=True)
+    filter_grads = [torch.empty_like(w) if asked else w.new_empty(0) for w, asked in pairs]
+    filter_grads.append(grad.new_empty(grad.shape[1] if bias_grads else 0))
+    inputs = (grad, windows, ids, table, static_table, wide_weights, padding, padding_idx)
+    rows, values = _ops.conv_pool_backward.default(
+        LEVELS.index(level), *inputs, compact, dense, filter_grads
+    )
+
+    grads = [] if dense is None else [dense]
+    if table_grad == "sparse":
+        grads = [rows, values.to(table.dtype)]
+    elif compact:
+        grads = [_lazy_zeros(table)]
+        grads[0].flatten(0, -2).index_copy_(0, rows, values.to(table.dtype))
+    return grads + [g.to(weights[0].dtype) for g in filter_grads if g.numel()]
+
+
+def lrn_forward(x: Tensor, *options: Any) -> Tensor:
+    return _ops.lrn_forward.default(LEVELS.index(level), x, *options)
+
+
+def lrn_backward(grad: Tensor, x: Tensor, *options: Any) -> Tensor:
+    return _ops.lrn_backward.default(LEVELS.index(level), grad, x, *options)

@@ -1,0 +1,158 @@
+"""The fused operations as functions."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fastcnn import backends
+from fastcnn.ops import checks
+from fastcnn.ops.conv_pool import ConvPool, forward_op
+from fastcnn.ops.lrn import LRN
+from fastcnn.ops.padding import Padding, flat_sides
+from fastcnn.reference import functional as reference
+
+__all__ = ["conv_pool", "embed_conv_pool", "local_response_norm", "relu_pool_lrn"]
+
+
+def embed_conv_pool(
+    ids: Tensor,
+    table: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor | None] | None = None,
+    *,
+    lengths: Tensor | None = None,
+    padding: Padding = 0,
+    padding_idx: int | None = None,
+    sparse: bool = False,
+    static_table: Tensor | None = None,
+) -> Tensor:
+    """Embedding, one convolution per weight, ReLU and max over positions: [B, total filters].
+
+    Args:
+        ids: int64 or int32 [B, L]. A text shorter than a filter is completed with zero vectors.
+        table: [V, D].
+        weights: each [F, D, k] as in Conv1d, or [F, 1, k, D] as in Conv2d.
+        biases: each [F] or None.
+        lengths: [B]. Only windows inside the text and its `padding` count, or else the first.
+        padding: zero vectors on both sides: a count, "valid" or "same"; or one of those per weight.
+        padding_idx: a row that is used as stored but gets no gradient.
+        sparse: give `table` a sparse gradient.
+        static_table: a frozen second channel [V, D], read by the same filters.
+    """
+    if ids is None:
+        raise TypeError("ids must be a tensor, not None")
+    options = (lengths, padding, padding_idx, sparse, static_table)
+    return conv_pool_windows(ids, table, weights, biases, *options)[0]
+
+
+def conv_pool(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor | None] | None = None,
+    *,
+    lengths: Tensor | None = None,
+    padding: Padding = 0,
+) -> Tensor:
+    """`embed_conv_pool` for vectors [B, L, D] that are already embedded."""
+    return conv_pool_windows(None, x, weights, biases, lengths, padding)[0]
+
+
+def conv_pool_windows(
+    ids: Tensor | None,
+    table: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor | None] | None,
+    lengths: Tensor | None,
+    padding: Padding,
+    padding_idx: int | None = None,
+    sparse: bool = False,
+    static_table: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The features and each one's window. With no ids, `table` is the float input."""
+    ids = _check_source(ids, table, static_table, padding_idx)
+    device = table.device
+    dtype = checks.compute_dtype(device.type, table.dtype)
+    weights = list(weights)
+    biases = [None] * len(weights) if biases is None else list(biases)
+    checks.filters(table, weights, biases, dtype)
+    if lengths is not None:
+        lengths = checks.text_lengths(lengths, (table if ids is None else ids).shape[0], device)
+
+    backend = backends.choose(device.type, dtype)
+    if backend == backends.REFERENCE:
+        checks.values(ids, table.shape[0], lengths)
+        x = table if ids is None else reference.embed(ids, table, static_table, padding_idx, sparse)
+        return reference.conv_pool_windows(x, weights, biases, lengths, padding)
+
+    sides = flat_sides(padding, [weight.shape[2] for weight in weights])
+    all_biases = complete_biases(weights, biases) if any(b is not None for b in biases) else []
+    if not torch.is_grad_enabled():
+        inputs = (ids, table, static_table, weights, all_biases, lengths)
+        return forward_op(backend, *inputs, sides, dtype)
+    if static_table is not None and static_table.requires_grad:
+        raise ValueError("static_table is a frozen channel, but it has requires_grad=True")
+    pad_row = -1 if padding_idx is None else padding_idx % table.shape[0]
+    options = (backend, sides, dtype, pad_row, sparse)
+    return ConvPool.apply(options, ids, lengths, static_table, table, *weights, *all_biases)
+
+
+def complete_biases(weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> list[Tensor]:
+    pairs = zip(weights, biases, strict=True)
+    return [weight.new_zeros(weight.shape[0]) if bias is None else bias for weight, bias in pairs]
+
+
+def _check_source(
+    ids: Tensor | None, table: Tensor, static_table: Tensor | None, padding_idx: int | None
+) -> Tensor | None:
+    if ids is None:
+        checks.floats("x", table)
+        if table.dim() != 3:
+            raise ValueError(f"x must be [batch, length, dim], not {list(table.shape)}")
+    else:
+        checks.floats("table", table)
+        if table.dim() != 2:
+            raise ValueError(f"table must be [rows, dim], not {list(table.shape)}")
+        ids = checks.integers("ids", ids, 2, table.device)
+    if padding_idx is not None and not -table.shape[0] <= padding_idx < table.shape[0]:
+        raise IndexError(f"padding_idx {padding_idx} is outside the table's {table.shape[0]} rows")
+    if static_table is not None:
+        found, wanted = ((list(t.shape), t.dtype, t.device) for t in (static_table, table))
+        if found != wanted:
+            raise ValueError(f"static_table is {found}, but table is {wanted}")
+    return ids
+
+
+def local_response_norm(
+    x: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
+) -> Tensor:
+    """As `torch.nn.functional.local_response_norm`. A channels-last input is not copied."""
+    checks.lrn_arguments(x, size, smallest_size=1)
+    backend = backends.choose(x.device.type, x.dtype)
+    if backend == backends.REFERENCE:
+        return reference.local_response_norm(x, size, alpha, beta, k)
+    constants = (0, size, float(alpha), float(beta), float(k))
+    if x.is_contiguous() or x.stride(1) != 1:
+        y = LRN.apply(x.flatten(2), backend, (False, *constants))
+        return y.view(x.shape) if x.dim() > 3 else y
+    moved = x.movedim(1, -1)
+    y = LRN.apply(moved.flatten(1, -2), backend, (True, *constants))
+    return y.view(moved.shape).movedim(-1, 1)
+
+
+def relu_pool_lrn(
+    x: Tensor, pool: int, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
+) -> Tensor:
+    """ReLU, `max_pool1d(pool)` and `local_response_norm` of [B, C, L] in one pass.
+
+    `pool=1` leaves the pooling out, and `size=0` the normalisation. The result is channels-last,
+    and an input that is not is copied first.
+    """
+    checks.lrn_arguments(x, size, smallest_size=0)
+    if x.dim() != 3 or not 1 <= pool <= x.shape[2]:
+        raise ValueError(f"pool={pool} does not fit [batch, channels, length] = {list(x.shape)}")
+    backend = backends.choose(x.device.type, x.dtype)
+    if backend == backends.REFERENCE:
+        return reference.relu_pool_lrn(x, pool, size, alpha, beta, k)
+    options = (True, pool, size, float(alpha), float(beta), float(k))
+    return LRN.apply(x.transpose(1, 2), backend, options).transpose(1, 2)

@@ -1,0 +1,1 @@
+"""Registered operators with their shape inference and autograd, shared by all backends."""

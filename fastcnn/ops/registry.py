@@ -1,0 +1,24 @@
+"""Registration of a backend primitive as the operator `fastcnn::<name>`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+# Library, not custom_op: a call costs a third as much, and importing it does not load Dynamo.
+_library = torch.library.Library("fastcnn", "DEF")
+
+
+def register(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fastcnn::{name}", fake, lib=_library)
+    return getattr(torch.ops.fastcnn, name).default
+
+
+def refuse_second_derivatives() -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "fastcnn's kernels have no second derivatives (create_graph=True): "
+            'run the forward pass under fastcnn.use_backend("reference")'
+        )

@@ -1,0 +1,97 @@
+"""`fastcnn.functional` in PyTorch's own operators."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastcnn.ops.padding import Padding, flat_sides
+
+
+def lengthen(x: Tensor, length: int) -> Tensor:
+    """Append zero vectors to [B, L, D] until it has `length` positions."""
+    if torch.jit.is_tracing():  # sizes are tensors here
+        missing = torch.as_tensor(length - x.shape[1]).clamp(min=0)
+        return F.pad(x, (0, 0, 0, missing))  # type: ignore[arg-type]
+    return F.pad(x, (0, 0, 0, torch.sym_max(length - x.shape[1], 0)))
+
+
+def relu_max(scores: Tensor, lengths: Tensor | None, reach: int) -> tuple[Tensor, Tensor]:
+    """Pool [B, F, T]. With `lengths`, a text's last window is `length + reach`, or its first."""
+    scores = F.relu(scores)
+    if lengths is not None:
+        last = (lengths + reach).clamp(min=0)[:, None, None]
+        scores = scores.masked_fill(torch.arange(scores.shape[2], device=last.device) > last, -1)
+    features, windows = scores.max(dim=2)
+    return features, windows.masked_fill(features <= 0, -1).int()
+
+
+def conv_pool_windows(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor | None] | None,
+    lengths: Tensor | None,
+    padding: Padding,
+) -> tuple[Tensor, Tensor]:
+    """The features and the window that each came from."""
+    sides = flat_sides(padding, [weight.shape[2] for weight in weights])
+    pooled = []
+    for index, weight in enumerate(weights):
+        left, right, width = sides[2 * index], sides[2 * index + 1], weight.shape[2]
+        padded = lengthen(F.pad(x, (0, 0, left, right)), width)
+        kernel = weight if weight.dim() == 3 else weight[:, 0].transpose(1, 2)
+        scores = F.conv1d(padded.transpose(1, 2), kernel, None if biases is None else biases[index])
+        pooled.append(relu_max(scores, lengths, left + right - width))
+    return torch.cat([p[0] for p in pooled], 1), torch.cat([p[1] for p in pooled], 1)
+
+
+def embed(
+    ids: Tensor, table: Tensor, static_table: Tensor | None, padding_idx: int | None, sparse: bool
+) -> Tensor:
+    x = F.embedding(ids, table, padding_idx, sparse=sparse)
+    return x if static_table is None else x + F.embedding(ids, static_table)
+
+
+def conv_pool(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor | None] | None = None,
+    *,
+    lengths: Tensor | None = None,
+    padding: Padding = 0,
+) -> Tensor:
+    return conv_pool_windows(x, weights, biases, lengths, padding)[0]
+
+
+def embed_conv_pool(
+    ids: Tensor,
+    table: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor | None] | None = None,
+    *,
+    lengths: Tensor | None = None,
+    padding: Padding = 0,
+    padding_idx: int | None = None,
+    sparse: bool = False,
+    static_table: Tensor | None = None,
+) -> Tensor:
+    x = embed(ids, table, static_table, padding_idx, sparse)
+    return conv_pool(x, weights, biases, lengths=lengths, padding=padding)
+
+
+def local_response_norm(
+    x: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
+) -> Tensor:
+    # Squares overflow float16, and PyTorch pools no half types on the CPU above rank 3.
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    return F.local_response_norm(wide, size, alpha, beta, k).to(x.dtype)
+
+
+def relu_pool_lrn(
+    x: Tensor, pool: int, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
+) -> Tensor:
+    x = F.relu(x)
+    if pool > 1:
+        x = F.max_pool1d(x, pool)
+    return local_response_norm(x, size, alpha, beta, k) if size else x

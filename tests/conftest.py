@@ -1,0 +1,53 @@
+"""Fixtures that run one test on every backend and instruction set."""
+
+import os
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+import fastcnn
+from fastcnn import backends
+from fastcnn.backends import cpu
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
+
+
+@dataclass(frozen=True)
+class Target:
+    backend: str
+    device: str
+    level: str = ""
+
+    def __str__(self):
+        return self.level or self.backend
+
+
+CPU_TARGETS = [Target("cpu", "cpu", name) for name in cpu.LEVELS[: cpu.LEVELS.index(cpu.level) + 1]]
+TARGETS = [*CPU_TARGETS]
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def _run_on(target, monkeypatch):
+    if target.level:
+        monkeypatch.setattr(cpu, "level", target.level)
+    elif reason := backends.get(target.backend).why_not(target.device, torch.float32):
+        pytest.skip(reason)
+    with fastcnn.use_backend(target.backend):
+        yield target
+
+
+@pytest.fixture(params=TARGETS, ids=str)
+def target(request, monkeypatch):
+    yield from _run_on(request.param, monkeypatch)
+
+
+@pytest.fixture(params=CPU_TARGETS, ids=str)
+def cpu_target(request, monkeypatch):
+    yield from _run_on(request.param, monkeypatch)
