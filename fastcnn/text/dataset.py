@@ -1,0 +1,117 @@
+"""A labelled data set: one file, or a folder of train, dev, test and class files."""
+
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fastcnn.text.files import STDIN, StrPath, read_entries
+from fastcnn.text.layout import Layout, ReadOptions
+from fastcnn.text.reader import Reader, Row, data_suffix
+
+_ROLES = {"train": "train|training", "dev": "dev|val|valid|validation", "test": "test"}
+_CLASS_FILES = ("class.txt", "classes.txt")
+_NOT_DATA = (".md", ".pkl", ".npz", ".npy", ".py", ".zip", ".bin", ".ckpt", ".pt", ".xlsx")
+
+
+@dataclass(frozen=True)
+class Source:
+    """What a model remembers of its training file, so that other files are read the same way."""
+
+    layout: Layout | None = None
+    class_names: dict[str, str] = field(default_factory=dict)  # id in the file -> name
+
+    def reader(
+        self,
+        path: StrPath,
+        options: ReadOptions,
+        labels: Collection[str],
+        needs_labels: bool = True,
+    ) -> Reader:
+        return Reader(path, options, {*labels, *self.class_names}, self.layout, needs_labels)
+
+    def named(self, rows: Iterable[Row]) -> Iterator[Row]:
+        names = self.class_names
+        if not names:
+            yield from rows
+            return
+        for line, text, label in rows:
+            if isinstance(label, str):
+                yield Row(line, text, names.get(label, label))
+            else:
+                yield Row(line, text, [names.get(one, one) for one in label])
+
+
+def label_set(rows: Iterable[Row]) -> set[str]:
+    return {one for _, _, label in rows for one in ([label] if isinstance(label, str) else label)}
+
+
+def find_files(data: StrPath) -> dict[str, StrPath]:
+    """The files of a data set by role: "train", and "dev" and "test" where they exist."""
+    if data == STDIN or not Path(data).is_dir():
+        return {"train": data}
+    files = [
+        path
+        for path in sorted(Path(data).iterdir())
+        if path.is_file()
+        and path.name.lower() not in _CLASS_FILES
+        and not path.name.lower().startswith((".", "readme", "license"))
+        and data_suffix(path) not in _NOT_DATA
+    ]
+    if len(files) == 1:
+        return {"train": files[0]}
+    found: dict[str, StrPath] = {}
+    for role, words in _ROLES.items():
+        # train.csv is meant, rather than train_large.csv, where both exist.
+        for edge in (r"\.", r"[\W_]"):
+            pattern = re.compile(rf"(^|{edge})({words})({edge}|$)", re.IGNORECASE)
+            if matches := [path for path in files if pattern.search(path.name)]:
+                break
+        if len(matches) > 1:
+            names = ", ".join(path.name for path in matches)
+            raise ValueError(f"{data} has several {role} files ({names}); name the files instead")
+        if matches:
+            found[role] = matches[0]
+    if "train" not in found:
+        raise ValueError(f"{data} has no file named like train.txt; name the file instead")
+    return found
+
+
+def _class_names(path: Path, ids: set[str], encoding: str | None) -> dict[str, str]:
+    """Line n of the class file names id n, counted from 0 or from 1 as the ids show."""
+    if not all(label.isdecimal() for label in ids):
+        raise ValueError(f"{path} names classes by number, but the labels are not numbers")
+    names = read_entries(path, encoding)
+    if len(set(names)) < len(names):
+        raise ValueError(f"{path} lists a class twice")
+    numbers = {int(label) for label in ids}
+    fitting = [first for first in (0, 1) if numbers <= set(range(first, first + len(names)))]
+    if len(fitting) != 1:
+        raise ValueError(
+            f"{path} has {len(names)} names, which leaves open what ids {min(numbers)} to "
+            f"{max(numbers)} mean; pass --classes none to keep the ids"
+        )
+    by_number = dict(enumerate(names, fitting[0]))
+    return {str(n): name for n, name in by_number.items()} | {i: by_number[int(i)] for i in ids}
+
+
+def read_training_file(
+    path: StrPath,
+    options: ReadOptions | None = None,
+    classes: StrPath | None = None,
+    log: Callable[[str], None] = lambda message: None,
+) -> tuple[list[Row], Source]:
+    """The rows, with ids replaced by the names in `classes` or in a class.txt beside the file."""
+    options = options or ReadOptions()
+    reader = Reader(path, options)
+    rows = list(reader)
+    log(f"{reader}; {len(rows):,} rows")
+    labels = label_set(rows)
+    if classes is None and path != STDIN and all(label.isdecimal() for label in labels):
+        classes = next(filter(Path.is_file, map(Path(path).with_name, _CLASS_FILES)), None)
+    names = {}
+    if labels and classes not in (None, "none"):
+        names = _class_names(Path(str(classes)), labels, options.encoding)
+        log(f"{classes}: class names")
+    source = Source(reader.layout, names)
+    return list(source.named(rows)), source

@@ -1,0 +1,43 @@
+"""Word segmenters from other packages, each as a function from a text to its pieces."""
+
+import functools
+import io
+import warnings
+from collections.abc import Callable, Iterable
+
+from fastcnn.text.lexicon import split
+from fastcnn.text.pinyin import aligned_pinyin
+
+Cut = Callable[[str], Iterable[str]]
+
+
+@functools.lru_cache(maxsize=2)
+def jieba_cut(dictionary: tuple[str, ...]) -> Cut:
+    """A private jieba, which neither sees nor changes the words added to the global one."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # its invalid escapes and its use of pkg_resources
+        import jieba
+
+    segmenter = jieba.Tokenizer()
+    # `initialize` logs, and trusts a marshalled cache in the shared temporary folder.
+    segmenter.FREQ, segmenter.total = segmenter.gen_pfdict(segmenter.get_dict_file())
+    segmenter.initialized = True
+    segmenter.load_userdict(io.StringIO("\n".join(dictionary)))
+    return segmenter.cut
+
+
+def rjieba_cut() -> Cut:
+    try:
+        import rjieba
+    except ImportError:
+        raise ImportError("this tokenizer needs rjieba: pip install 'fastcnn[rjieba]'") from None
+    return rjieba.cut
+
+
+def pinyin_spans(text: str) -> list[tuple[str, int, int]]:
+    """A toneless syllable for each Chinese character; other scripts are split into words."""
+    spelled = aligned_pinyin(text)
+    return [
+        (spelled[start] if spelled[start] != text[start] else token, start, end)
+        for token, start, end in split(text, "english")
+    ]

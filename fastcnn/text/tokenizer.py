@@ -1,0 +1,147 @@
+"""Texts to tokens."""
+
+import multiprocessing
+import re
+import sys
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain, islice
+
+from fastcnn.text import lexicon, segmenters
+from fastcnn.text.lexicon import fold
+from fastcnn.text.segmenters import Cut
+
+Span = tuple[str, int, int]
+
+RULES = ("char", "english", "whitespace")
+NAMES = (*RULES, "jieba", "rjieba", "pinyin")
+CUSTOM = "custom"
+
+# Segmenters get a long text piece by piece, cut where they would cut anyway, so that the part
+# beyond the limit is never segmented.
+_PIECE = re.compile(r".{1,400}(?:\Z|[\s，。！？；])|.{400}", re.DOTALL)
+_CHARACTERS_PER_WORKER = 50_000  # below this, starting a process costs more than it saves
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    """One of `NAMES`, or `CUSTOM` with a function `cut`. Every token is folded to lower case.
+
+    `dictionary` holds the lines of a jieba user dictionary.
+    """
+
+    name: str
+    stop_words: Sequence[str] = ()
+    dictionary: Sequence[str] = ()
+    cut: Cut | None = field(default=None, compare=False)
+
+    def __post_init__(self) -> None:
+        if self.name not in NAMES and not (self.name == CUSTOM and self.cut):
+            raise ValueError(f"tokenizer must be one of {', '.join(NAMES)}, not {self.name!r}")
+        if self.dictionary and self.name != "jieba":
+            raise ValueError(f"a user dictionary needs the jieba tokenizer, not {self.name!r}")
+
+    @property
+    def rule(self) -> str:
+        """How the lexicon splits what `prepare` returns."""
+        return self.name if self.name in RULES else "whitespace"
+
+    @cached_property
+    def skipped(self) -> frozenset[str]:
+        return frozenset(map(fold, self.stop_words))
+
+    def __call__(self, text: str, limit: int | None = None) -> list[str]:
+        return [token for token, _, _ in self.spans(text, limit)]
+
+    def spans(self, text: str, limit: int | None = None) -> list[Span]:
+        """The first `limit` tokens, each with its start and end in `text`."""
+        if self.name in RULES:
+            spans: Iterable[Span] = lexicon.split(text, self.name)
+        else:
+            spans = (
+                (token, piece.start() + start, piece.start() + end)
+                for piece in _PIECE.finditer(text)
+                for token, start, end in self._located(piece[0])
+            )
+        return list(islice((span for span in spans if span[0] not in self.skipped), limit))
+
+    def prepare(self, texts: Sequence[str], limit: int, workers: int = 1) -> Sequence[str]:
+        """The texts as the lexicon takes them: a segmenter's output is joined by spaces."""
+        if self.name in RULES:
+            return texts
+        if self.name in ("jieba", "pinyin") and _can_fork():
+            size = sum(min(len(text), 2 * limit) for text in texts)
+            workers = min(workers, size // _CHARACTERS_PER_WORKER)
+            if workers > 1:
+                return self._prepare_in_processes(texts, limit, workers)
+        return [self._segmented(text, limit) for text in texts]
+
+    def _prepare_in_processes(self, texts: Sequence[str], limit: int, workers: int) -> list[str]:
+        self._words("中文")  # load the dictionaries once, for the workers to inherit
+        step = -(-len(texts) // (workers * 8))
+        context = multiprocessing.get_context("fork")
+        job = (self, texts, limit)
+        with (
+            warnings.catch_warnings(),
+            ProcessPoolExecutor(workers, context, _job.extend, (job,)) as pool,
+        ):
+            # The workers run plain Python and touch none of torch's threads.
+            warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
+            parts = [slice(start, start + step) for start in range(0, len(texts), step)]
+            return list(chain.from_iterable(pool.map(_prepare_part, parts)))
+
+    def _words(self, piece: str) -> Iterable[str]:
+        if self.name == "jieba":
+            return segmenters.jieba_cut(tuple(self.dictionary))(piece)
+        if self.name == "rjieba":
+            return segmenters.rjieba_cut()(piece.encode(errors="replace").decode())
+        if self.name == "pinyin":
+            return [token for token, _, _ in segmenters.pinyin_spans(piece)]
+        assert self.cut
+        words = self.cut(piece)
+        if isinstance(words, str):
+            raise TypeError("a tokenizer function must return a list of tokens, not one string")
+        return ["_".join(word.split()) for word in words]
+
+    def _segmented(self, text: str, limit: int) -> str:
+        parts: list[str] = []
+        for piece in _PIECE.finditer(text):
+            if parts:
+                limit -= sum(token not in self.skipped for token in fold(parts[-1]).split())
+                if limit <= 0:
+                    break
+            parts.append(" ".join(self._words(piece[0])))
+        return " ".join(parts)
+
+    def _located(self, piece: str) -> Iterator[Span]:
+        if self.name == "pinyin":
+            yield from segmenters.pinyin_spans(piece)
+            return
+        folded, end = fold(piece), 0
+        for token in fold(" ".join(self._words(piece))).split():
+            # A custom function may rewrite a word, which then has no place in the text.
+            start = max(folded.find(token, end), folded.find(token.replace("_", " "), end))
+            start, end = (end, end) if start < 0 else (start, start + len(token))
+            yield token, start, end
+
+
+_job: list = []  # filled in each worker process: the tokenizer, the texts and the limit
+
+
+def _prepare_part(part: slice) -> Sequence[str]:
+    tokenizer, texts, limit = _job
+    return tokenizer.prepare(texts[part], limit)
+
+
+def _can_fork() -> bool:
+    return sys.platform == "linux" and not multiprocessing.current_process().daemon
+
+
+def is_unspaced(texts: Sequence[str]) -> bool:
+    """Whether most of a sample of the texts is in a script, such as Chinese, without spaces."""
+    sample = " ".join(text[:200] for text in texts[:: len(texts) // 500 + 1])
+    tokens = [token for token, _, _ in lexicon.split(sample, "english") if token.isalpha()]
+    return sum(bool(lexicon.UNSPACED.match(token)) for token in tokens) * 2 > len(tokens)

@@ -1,0 +1,121 @@
+"""Tokens to ids, and ids to padded batches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastcnn.text.lexicon import PAD, UNKNOWN, Ids, make_lexicon, make_pair_table
+from fastcnn.text.tokenizer import Tokenizer
+
+# Upper case, so that no folded token can be mistaken for them.
+RESERVED = ["<PAD>", "<UNK>"]
+_TEXTS_PER_CHUNK = 50_000
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """The ids of many texts, end to end."""
+
+    ids: Ids
+    lengths: Ids
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @cached_property
+    def starts(self) -> NDArray[np.int64]:
+        return np.cumsum(self.lengths, dtype=np.int64) - self.lengths
+
+    def take(self, rows: NDArray[np.int64]) -> "Ragged":
+        lengths = self.lengths[rows]
+        shifts = self.starts[rows] - (np.cumsum(lengths) - lengths)
+        return Ragged(self.ids[np.arange(lengths.sum()) + np.repeat(shifts, lengths)], lengths)
+
+    def padded(self, max_length: int, margin: int) -> Ids:
+        """[texts, width], with `margin` pads after the longest text, up to `max_length`.
+
+        Once a filter's width of padding follows a text, more adds no new window. So with that
+        margin a text scores as it would padded to `max_length`, whatever else is in its batch.
+        """
+        width = min(max_length, int(self.lengths.max(initial=0)) + margin)
+        batch = np.full((len(self), width), PAD, np.int32)
+        batch[np.arange(width, dtype=np.int32) < self.lengths[:, None]] = self.ids
+        return batch
+
+
+class Vocabulary:
+    """Ids for the tokens of a training set, and after them for its frequent pairs of tokens.
+
+    A position whose token starts a known pair takes the pair's id in place of the token's. That
+    gives the network bigram features at no extra cost per position.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, tokens: list[str], pairs: Ids) -> None:
+        self.tokenizer, self.tokens, self.pairs = tokenizer, tokens, pairs
+        self._lexicon = make_lexicon(tokens, sorted(tokenizer.skipped), tokenizer.rule)
+        self._pair_table = make_pair_table(pairs, len(tokens))
+
+    def __len__(self) -> int:
+        return len(self.tokens) + len(self.pairs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Vocabulary, (self.tokenizer, self.tokens, self.pairs)
+
+    def encode(self, texts: Sequence[str], limit: int, workers: int = 1) -> Ragged:
+        """The ids of each text's first `limit` tokens."""
+        prepared = self.tokenizer.prepare(texts, limit, workers)
+        return self.paired(Ragged(*self._lexicon.lookup(prepared, limit)))
+
+    def paired(self, texts: Ragged) -> Ragged:
+        if not len(self.pairs):
+            return texts
+        return Ragged(self._pair_table.merge(texts.ids, texts.lengths), texts.lengths)
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """Training texts tokenised once, with every token numbered in order of appearance."""
+
+    tokenizer: Tokenizer
+    tokens: list[str]
+    texts: Ragged
+
+    @classmethod
+    def read(cls, tokenizer: Tokenizer, texts: Sequence[str], limit: int, workers: int) -> "Corpus":
+        lexicon = make_lexicon(RESERVED, sorted(tokenizer.skipped), tokenizer.rule, grow=True)
+        chunks = (texts[i : i + _TEXTS_PER_CHUNK] for i in range(0, len(texts), _TEXTS_PER_CHUNK))
+        parts = [lexicon.lookup(tokenizer.prepare(c, limit, workers), limit) for c in chunks]
+        ids, lengths = map(np.concatenate, zip(*parts, strict=True))
+        return cls(tokenizer, lexicon.tokens(), Ragged(ids, lengths))
+
+    def vocabulary(
+        self, min_count: int, max_tokens: int, pair_min_count: int, max_pairs: int
+    ) -> tuple[Vocabulary, Ragged]:
+        """The frequent tokens and pairs, commonest first, and the texts in their ids."""
+        counts = np.bincount(self.texts.ids, minlength=len(self.tokens))
+        kept = _commonest(counts, min_count, max_tokens)
+        renumbered = np.full(len(self.tokens), UNKNOWN, np.int32)
+        renumbered[kept] = np.arange(len(RESERVED), len(RESERVED) + len(kept))
+        tokens = RESERVED + [self.tokens[index] for index in kept]
+        texts = Ragged(renumbered[self.texts.ids], self.texts.lengths)
+
+        pairs = np.empty((0, 2), np.int32)
+        if max_pairs:
+            first, second = texts.ids[:-1], texts.ids[1:]
+            usable = (first != UNKNOWN) & (second != UNKNOWN)
+            usable[texts.starts[(texts.starts > 0) & (texts.starts < len(texts.ids))] - 1] = False
+            keys = first[usable].astype(np.int64) * len(tokens) + second[usable]
+            keys, counts = np.unique(keys, return_counts=True)
+            keys = keys[_commonest(counts, pair_min_count, max_pairs)]
+            pairs = np.stack(np.divmod(keys, len(tokens)), axis=1).astype(np.int32)
+        vocabulary = Vocabulary(self.tokenizer, tokens, pairs)
+        return vocabulary, vocabulary.paired(texts)
+
+
+def _commonest(counts: NDArray[np.int64], min_count: int, most: int) -> NDArray[np.int64]:
+    frequent = np.flatnonzero(counts >= min_count)
+    return frequent[np.argsort(-counts[frequent], kind="stable")[:most]]
