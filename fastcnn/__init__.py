@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from fastcnn import functional, reference
+from fastcnn import functional, optim, reference
 from fastcnn.backends import use_backend
 from fastcnn.modules.layers import fused_features
 from fastcnn.modules.lrn import LocalResponseNorm
@@ -20,6 +20,7 @@ __all__ = [
     "functional",
     "fused_features",
     "load",
+    "optim",
     "reference",
     "use_backend",
 ]

@@ -1,0 +1,105 @@
+"""The optimizer's primitive, `adam_rows`, in PyTorch's own operators.
+
+It defines what a backend's `adam_rows` does, and serves the backends that have none.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+ROWS_PER_PEAK = 32  # as in csrc/cpu/adam.cpp
+NO_SLOT = -1
+
+
+class RowMarks(NamedTuple):
+    """What is kept for each row of a table besides its moments.
+
+    stamps: float64 [V, 3]. `clock1`, `clock2` and `steps` when the row's moments were last written.
+    levels: float64 [V]. `fade_clock + log(speed / size / age)` at the last visit. Speed is the
+        row's largest |update / step_size|; size is its weights' root mean square, at most 1; age
+        is 1 plus the steps since its stamp.
+    slots: int32 [V]. Scratch space, `NO_SLOT` between steps.
+    peaks: float64. For the CPU kernel: an upper bound on each `ROWS_PER_PEAK` levels.
+    """
+
+    stamps: Tensor
+    levels: Tensor
+    slots: Tensor
+    peaks: Tensor
+
+    @classmethod
+    def create(cls, rows: int, device: torch.device, steps: int) -> "RowMarks":
+        """Marks for moments that are current after `steps`. If any, all rows may be moving."""
+        level = math.inf if steps else -math.inf
+        levels = torch.full((rows,), level, dtype=torch.float64, device=device)
+        stamps = levels.new_tensor([0, 0, steps]).repeat(rows, 1)
+        slots = torch.full((rows,), NO_SLOT, dtype=torch.int32, device=device)
+        return cls(stamps, levels, slots, levels[::ROWS_PER_PEAK].clone())
+
+
+class StepConstants(NamedTuple):
+    """One step's scalars. The clocks are sums of logarithms over all steps, this one included."""
+
+    gain1: float  # 1 - beta1, negated to maximize
+    gain2: float  # 1 - beta2
+    eps: float
+    step_size: float  # lr over the first bias correction
+    root_scale: float  # 1 over the root of the second bias correction
+    steps: float  # how many have been taken
+    clock1: float  # of beta1
+    clock2: float  # of beta2
+    fade_clock: float  # of the least factor by which idle rows have slowed down
+    due_level: float  # idle rows below it would move by less than rounding, and are not visited
+
+
+def decays(stamps: Tensor, clock1: float, clock2: float) -> tuple[Tensor, Tensor]:
+    """The factors [rows, 1] by which stored moments have decayed since their stamps."""
+    return (clock1 - stamps[:, :1]).exp().float(), (clock2 - stamps[:, 1:2]).exp().float()
+
+
+def sum_repeats(rows: Tensor, values: Tensor, slots: Tensor) -> Tensor:
+    """Sum each row's values at its first position, which goes into `slots[row]`; zero the rest.
+
+    Unlike `coalesce`, this does not sort, and does not wait for a GPU to report a size.
+    """
+    positions = torch.arange(len(rows), dtype=slots.dtype, device=slots.device)
+    slots.scatter_reduce_(0, rows, positions, "amin", include_self=False)
+    return torch.zeros_like(values).index_add_(0, slots.index_select(0, rows), values)
+
+
+def adam_rows(
+    table: Tensor,
+    exp_avg: Tensor,
+    exp_avg_sq: Tensor,
+    rows: Tensor,
+    values: Tensor,
+    marks: RowMarks,
+    step: StepConstants,
+) -> None:
+    """Take one Adam step, in place, on the rows that have a gradient or are still moving.
+
+    table, exp_avg, exp_avg_sq: float32 [V, D]. Only rows with a gradient get new moments.
+    rows, values: the gradient, int64 [n] with any order and repeats, and float32 [n, D].
+    """
+    sums = sum_repeats(rows, values, marks.slots)
+    due = ((marks.levels >= step.due_level) | (marks.slots != NO_SLOT)).nonzero()[:, 0]
+    decay1, decay2 = decays(marks.stamps[due], step.clock1, step.clock2)
+    mean = exp_avg.index_select(0, due).mul_(decay1)
+    square = exp_avg_sq.index_select(0, due).mul_(decay2)
+
+    slots = marks.slots[due]
+    fed = (slots != NO_SLOT).nonzero()[:, 0]
+    fed_rows, grad = due[fed], sums[slots[fed]]
+    exp_avg[fed_rows] = mean[fed] = mean[fed].add_(grad, alpha=step.gain1)
+    exp_avg_sq[fed_rows] = square[fed] = square[fed].addcmul_(grad, grad, value=step.gain2)
+    marks.stamps[fed_rows] = marks.stamps.new_tensor([step.clock1, step.clock2, step.steps])
+    marks.slots[fed_rows] = NO_SLOT
+
+    update = mean.div_(square.sqrt_().mul_(step.root_scale).add_(step.eps))
+    weights = table.index_select(0, due).sub_(update, alpha=step.step_size)
+    table.index_copy_(0, due, weights)
+    size = weights.square_().mean(1).sqrt_().clamp_(torch.finfo(table.dtype).tiny, 1)
+    speed = (update.abs_().amax(1) / size).nan_to_num_(math.inf, math.inf)
+    marks.levels[due] = (speed / (step.steps + 1 - marks.stamps[due, 2])).log_() + step.fade_clock

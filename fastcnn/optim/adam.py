@@ -1,0 +1,115 @@
+"""`torch.optim.Adam` for models with sparse gradients."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+
+from fastcnn.optim.rows import step_rows, suits_rows, update_idle_moments
+
+_FUSED_DEVICES = ("cpu", "cuda")
+_GROUP_OPTIONS = (
+    *("lr", "eps", "weight_decay", "decoupled_weight_decay", "amsgrad", "maximize"),
+    *("foreach", "capturable", "differentiable"),
+)
+
+
+class Adam(torch.optim.Adam):
+    """`torch.optim.Adam`, with its arguments and state dict, that also takes sparse gradients.
+
+    A sparse gradient gives the weights that the same gradient would give in dense form, to float32
+    rounding, and they are current after every step. Only rows that still move are visited, so a
+    step's cost follows the rows seen in about the last hundred steps and not the table's size.
+    Weight decay, `amsgrad`, `capturable` and other dtypes than float32 need the whole table: such
+    a gradient is made dense. Dense gradients go to PyTorch's fused Adam unless `fused=False`.
+
+    The moments of idle rows decay only on demand: read them from `state_dict()`, not `state`.
+    """
+
+    @wraps(torch.optim.Adam.__init__, assigned=())
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._step_supports_amp_scaling = False  # GradScaler unscales, and skips a step, itself
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for group in self.param_groups:
+            for param in group["params"]:
+                if (saved := self.state.get(param)) and _can_fuse(group, param):
+                    saved["step"] = saved["step"].to(param.device, torch.float32)
+                    saved.update({name: saved[name].contiguous() for name in _moments(group)})
+
+    def state_dict(self) -> dict[str, Any]:
+        for state in self.state.values():
+            update_idle_moments(state)
+        return super().state_dict()
+
+    @torch._disable_dynamo  # as torch.compiler.disable, which would import Dynamo with fastcnn
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with torch.set_grad_enabled(self.defaults["differentiable"]):
+            for group in self.param_groups:
+                self._step_group(group)
+        return loss
+
+    def _step_group(self, group: dict[str, Any]) -> None:
+        dense: dict[bool, list[Tensor]] = {}
+        for param in group["params"]:
+            if param.grad is None:
+                continue
+            state = self.state[param]
+            if suits_rows(group, param):
+                step_rows(group, param, state)
+                continue
+            update_idle_moments(state)
+            fused = _can_fuse(group, param)
+            if not state:
+                device = param.device if fused or group["capturable"] else "cpu"
+                state["step"] = torch.zeros((), dtype=torch.float32, device=device)
+                for name in _moments(group):
+                    state[name] = torch.zeros_like(param)
+            dense.setdefault(fused, []).append(param)
+        for fused, params in dense.items():
+            self._step_dense(group, params, fused)
+
+    def _step_dense(self, group: dict[str, Any], params: list[Tensor], fused: bool) -> None:
+        states = [self.state[param] for param in params]
+        adam(
+            params,
+            [_dense_gradient(param.grad, fused) for param in params],
+            [state["exp_avg"] for state in states],
+            [state["exp_avg_sq"] for state in states],
+            [state["max_exp_avg_sq"] for state in states] if group["amsgrad"] else [],
+            [state["step"] for state in states],
+            fused=fused or (False if group["fused"] is False else None),
+            has_complex=any(param.is_complex() for param in params),
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            **{name: group[name] for name in _GROUP_OPTIONS},
+        )
+
+
+def _moments(group: dict[str, Any]) -> tuple[str, ...]:
+    return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if group["amsgrad"] else 2]
+
+
+def _can_fuse(group: dict[str, Any], param: Tensor) -> bool:
+    # The fused CPU kernel reads every tensor as flat memory, whatever its strides.
+    return (
+        group["fused"] is not False
+        and not (group["foreach"] or group["differentiable"])
+        and param.is_floating_point()
+        and param.is_contiguous()
+        and param.device.type in _FUSED_DEVICES
+    )
+
+
+def _dense_gradient(grad: Any, contiguous: bool) -> Tensor:
+    dense = grad if grad.layout == torch.strided else grad.to_dense()
+    return dense.contiguous() if contiguous else dense

@@ -1,0 +1,123 @@
+"""Adam for a table with a sparse gradient. `docs/optimizer.md` derives the method."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from fastcnn import backends
+from fastcnn.backends import adam as plain
+from fastcnn.backends.adam import RowMarks, StepConstants
+
+# An idle row is left alone once all its remaining updates add up to less than this for each step
+# since its last gradient, so the error grows by at most this per step. It is a share of the row's
+# size, and a twelfth of what float32 may round away from a weight of that size.
+DRIFT_PER_STEP = 5e-9
+_LONGEST_TAIL = 2.0**14  # steps; applies to betas with which an idle row barely slows down
+_ZERO_BETA = 1e-60  # stands in for 0, which has no logarithm; in float32 it is 0 again
+_KEY = "idle_rows"
+
+
+def suits_rows(group: dict[str, Any], param: Any) -> bool:
+    """Whether rows without a gradient just coast to a stop, as `step_rows` assumes."""
+    return (
+        param.grad.is_sparse
+        and param.grad.sparse_dim() == 1
+        and param.dtype == torch.float32
+        and param.is_contiguous()
+        and param.numel() > 0
+        and not param.is_mps  # it has no float64 for the marks
+        and group["eps"] > 0
+        and not any(map(group.get, ("weight_decay", "amsgrad", "capturable", "differentiable")))
+    )
+
+
+def step_rows(group: dict[str, Any], param: Any, state: dict[str, Any]) -> None:
+    backend = backends.choose(param.device.type, param.dtype)
+    if _KEY not in state or state[_KEY].home != (backend, param.device):
+        update_idle_moments(state)
+        state[_KEY] = _IdleRows(backend, param, state)
+    idle: _IdleRows = state[_KEY]
+    module = plain if backend == backends.REFERENCE else backends.get(backend)
+    rows, values = param.grad._indices()[0].contiguous(), param.grad._values().contiguous()
+    tables = (param, state["exp_avg"], state["exp_avg_sq"])
+    if param.dim() != 2:
+        tables = tuple(table.view(len(param), -1) for table in tables)  # type: ignore[assignment]
+        values = values.view(len(rows), tables[0].shape[1])
+    getattr(module, "adam_rows", plain.adam_rows)(
+        *tables, rows, values, idle.marks, idle.advance(group)
+    )
+    state["step"] += 1
+    increment_version(param)
+
+
+def update_idle_moments(state: dict[str, Any]) -> None:
+    """Apply the decay that idle rows' moments are owed, which leaves PyTorch's own state."""
+    if idle := state.pop(_KEY, None):
+        stamps = idle.marks.stamps.to(state["exp_avg"].device)
+        decays = plain.decays(stamps, idle.clock1, idle.clock2)
+        for name, decay in zip(("exp_avg", "exp_avg_sq"), decays, strict=True):
+            state[name].view(len(decay), -1).mul_(decay)
+
+
+class _IdleRows:
+    """The marks of one table's rows, and the running sums of logarithms that they refer to."""
+
+    def __init__(self, backend: str, param: Tensor, state: dict[str, Any]) -> None:
+        self.home = (backend, param.device)
+        # Also kept on the host, as reading a GPU's count would wait for it.
+        self.steps = int(state.get("step", 0))
+        self.marks = RowMarks.create(len(param), param.device, self.steps)
+        if not state:
+            state["step"] = param.new_zeros(())
+            state["exp_avg"], state["exp_avg_sq"] = _zeros(param), _zeros(param)
+        for name in ("exp_avg", "exp_avg_sq"):
+            if state[name].shape != param.shape:
+                raise ValueError(
+                    f"the optimizer's {name} has the shape {list(state[name].shape)}, "
+                    f"but its parameter has {list(param.shape)}"
+                )
+            state[name] = state[name].to(param).contiguous()
+        self.clock1 = self.clock2 = self.fade_clock = 0.0
+        self.correction2, self.eps = 1.0, 0.0
+
+    def advance(self, group: dict[str, Any]) -> StepConstants:
+        lr, eps, beta2 = float(group["lr"]), float(group["eps"]), float(group["betas"][1])
+        # The moments decay by the betas as float32 holds them. Using that beta1 in its gain and
+        # correction too keeps the first moment an unbiased average, as PyTorch's lerp does.
+        beta1, decay2 = (float(np.float32(float(beta))) or _ZERO_BETA for beta in group["betas"])
+        self.steps += 1
+        step_size = lr / (1 - beta1**self.steps)
+        correction2 = 1 - beta2**self.steps
+        self.clock1 += math.log(beta1)
+        self.clock2 += math.log(decay2)
+
+        # In this step no idle weight's m / (sqrt(v / correction2) + eps) grows by more than `fade`.
+        shrink = max(math.sqrt(correction2 / (decay2 * self.correction2)), self.eps / eps, 1)
+        self.fade_clock -= math.log(beta1 * shrink)
+        self.correction2, self.eps = correction2, eps
+        smallest_move = DRIFT_PER_STEP * max(1 - beta1 / math.sqrt(decay2), 1 / _LONGEST_TAIL)
+        slowest = math.log(smallest_move / abs(step_size)) if step_size else math.inf
+        return StepConstants(
+            gain1=beta1 - 1 if group["maximize"] else 1 - beta1,
+            gain2=1 - beta2,
+            eps=eps,
+            step_size=step_size,
+            root_scale=1 / math.sqrt(correction2),
+            steps=float(self.steps),
+            clock1=self.clock1,
+            clock2=self.clock2,
+            fade_clock=self.fade_clock,
+            due_level=self.fade_clock + slowest,
+        )
+
+
+def _zeros(param: Tensor) -> Tensor:
+    if param.is_cpu and backends.choose("cpu", param.dtype) == "cpu":
+        from fastcnn.backends.cpu import _lazy_zeros
+
+        return _lazy_zeros(param)
+    return torch.zeros_like(param)
