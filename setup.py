@@ -11,6 +11,7 @@ from torch.utils.cpp_extension import BuildExtension, CppExtension
 STABLE_ABI = "-DTORCH_TARGET_VERSION=0x020a000000000000"
 FLAGS = ["-O3", "-g0", "-std=c++17", "-fvisibility=hidden"]
 KERNEL_FLAGS = [*FLAGS, STABLE_ABI, "-ffp-contract=fast", "-fno-math-errno", "-Wno-psabi"]
+KERNEL_FLAGS.append("-Wno-maybe-uninitialized")  # GCC 12 warns about its own intrinsics
 
 
 def files(folder: str, pattern: str) -> list[str]:

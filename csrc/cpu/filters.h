@@ -1,0 +1,69 @@
+// The convolutions' filters, and their division into blocks.
+#pragma once
+
+#include <vector>
+
+#include "tensors.h"
+#include "threads.h"
+
+namespace fastcnn {
+
+// Filters of one width: a whole layer's, or a block of them.
+template <class T>
+struct Filters {
+  const T* weights;
+  const T* bias;  // may be null
+  int64_t count, width, left, right;
+  bool conv1d;      // weights are [count, dim, width], not [count, width, dim]
+  int64_t feature;  // the first one's index among all the features
+
+  int64_t columns(int64_t lanes) const { return round_up(count * width, lanes); }
+};
+
+template <class T>
+std::vector<Filters<T>> read_layers(const std::vector<Tensor>& weights,
+                                    const std::vector<Tensor>& biases,
+                                    const std::vector<int64_t>& padding) {
+  std::vector<Filters<T>> layers;
+  int64_t feature = 0;
+  for (size_t i = 0; i < weights.size(); ++i) {
+    const Tensor& weight = weights[i];
+    layers.push_back({read<T>(weight), biases.empty() ? nullptr : read<T>(biases[i]), weight.size(0),
+                      weight.size(2), padding[2 * i], padding[2 * i + 1], weight.dim() == 3, feature});
+    feature += layers.back().count;
+  }
+  return layers;
+}
+
+template <class T>
+int64_t count_features(const std::vector<Filters<T>>& layers) {
+  return layers.back().feature + layers.back().count;
+}
+
+template <class T>
+int64_t count_taps(const std::vector<Filters<T>>& layers) {
+  int64_t taps = 0;
+  for (const auto& layer : layers) taps += layer.count * layer.width;
+  return taps;
+}
+
+// Blocks of at most `size` filters, the costliest first so that threads finish together.
+template <class T>
+std::vector<Filters<T>> split(const std::vector<Filters<T>>& layers, int64_t size, int64_t dim) {
+  std::vector<Filters<T>> blocks;
+  for (const auto& layer : layers) {
+    for (int64_t first = 0; first < layer.count; first += size) {
+      Filters<T>& block = blocks.emplace_back(layer);
+      block.weights += first * layer.width * dim;
+      if (block.bias) block.bias += first;
+      block.count = std::min(size, layer.count - first);
+      block.feature += first;
+    }
+  }
+  std::stable_sort(blocks.begin(), blocks.end(), [](const auto& a, const auto& b) {
+    return a.count * a.width > b.count * b.width;
+  });
+  return blocks;
+}
+
+}  // namespace fastcnn

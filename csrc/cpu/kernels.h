@@ -1,0 +1,102 @@
+// The vectorised leaf routines. simd/ compiles them once for each instruction set.
+#pragma once
+
+#include <torch/headeronly/util/BFloat16.h>
+#include <torch/headeronly/util/Half.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+#include <utility>
+
+namespace fastcnn {
+
+using torch::headeronly::BFloat16;
+using torch::headeronly::Half;
+
+// How numbers are stored: as the type computed in, or in 16 bits beside float.
+enum class Storage { native, bfloat16, float16 };
+
+template <class T>
+constexpr int64_t item_size(Storage storage) {
+  return storage == Storage::native ? sizeof(T) : 2;
+}
+
+// Kernels may read, and ignore, this many bytes past the end of a projection or a bias.
+constexpr int64_t kOverread = 64;
+
+// Max-pooling of one block of filters over some texts. A slot's projection holds, for each tap of
+// the filters in turn, `filters` scores.
+template <class T>
+struct PoolJob {
+  const void* const* projections;  // by slot
+  Storage storage;
+  const int32_t* slots;   // the texts, one after another
+  const int32_t* origin;  // beside `slots`: where in its text a window starting here lies
+  const int64_t* starts;  // by text: the index of its position 0 in `slots`
+  const int32_t* sizes;   // by text: how many positions it has there
+  int64_t texts, filters, width, left, right;
+  const T* bias;
+  T* features;
+  int32_t* windows;  // may be null
+  int64_t output_stride;
+};
+
+template <class T>
+struct Term {
+  const T* row;
+  T scale;
+};
+
+// `rows` runs of `count` values, `pitch` apart in the tensors and `scratch_pitch` apart in the
+// scratch arrays, where the next channel is `shift` further on and zeros surround the channels.
+template <class T>
+struct LrnJob {
+  int64_t rows, count, pitch, scratch_pitch, shift, before, after;
+  T alpha, beta, k;  // alpha is already divided by the window's size
+  T *squares, *shares, *direct;
+};
+
+template <class T>
+struct Kernels {
+  int64_t lanes;
+  // Filters [F, width, dim], or [F, dim, width] if `conv1d`, to a panel [dim, columns].
+  void (*pack)(const T* weights, int64_t filters, int64_t width, int64_t dim, bool conv1d, T* panel,
+               int64_t columns);
+  // out[r] = rows[r] x panel. `columns` is a multiple of `lanes`.
+  void (*project)(const T* const* rows, int64_t count, int64_t dim, const T* panel, int64_t columns,
+                  T* out);
+  void (*pool)(const PoolJob<T>& job);
+  // out += the sum of the scaled rows.
+  void (*add_terms)(const Term<T>* terms, int64_t count, int64_t dim, T* out);
+  void (*widen)(const void* from, Storage storage, int64_t count, T* to);
+  void (*narrow)(const T* from, int64_t count, Storage storage, void* to);
+  void (*lrn_forward)(const LrnJob<T>& job, const T* x, T* y);
+  void (*lrn_backward)(const LrnJob<T>& job, const T* x, const T* grad, T* grad_x);
+  // x is [rows, pool, channels]. The backward pass uses up `grad`.
+  void (*relu_pool)(const T* x, int64_t rows, int64_t pool, int64_t channels, T* pooled);
+  void (*relu_pool_backward)(const T* x, const T* pooled, T* grad, int64_t rows, int64_t pool,
+                             int64_t channels, T* grad_x);
+};
+
+struct Level {
+  Kernels<float> f32;
+  Kernels<double> f64;
+};
+
+// Level 0 is portable, 1 AVX2 and 2 AVX-512. Throws if this processor lacks it.
+const Level& level_at(int64_t level);
+
+template <class T>
+const Kernels<T>& kernels_at(int64_t level) {
+  if constexpr (std::is_same_v<T, float>) {
+    return level_at(level).f32;
+  } else {
+    return level_at(level).f64;
+  }
+}
+
+}  // namespace fastcnn

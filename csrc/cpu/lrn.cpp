@@ -1,0 +1,190 @@
+// Local response normalisation, alone or behind ReLU + max-pool, in tiles that stay in cache.
+#include <torch/csrc/stable/library.h>
+
+#include "tensors.h"
+#include "threads.h"
+
+namespace fastcnn {
+namespace {
+
+// Elements in a tile. Channels-first tiles are larger, to keep their strided runs long.
+constexpr int64_t kChannelsLastTile = 1 << 12, kChannelsFirstTile = 1 << 15;
+constexpr int64_t kTaskElements = 1 << 19;  // 2 MB: threads fault different huge pages
+
+struct Options {
+  bool channels_last;
+  int64_t pool, size;
+  double alpha, beta, k;
+};
+
+// `rows` runs of `count` elements, `pitch` apart, from element `offset` of a tensor.
+struct Region {
+  int64_t offset, rows, count, pitch;
+};
+
+// One thread's pass over tiles of at most `positions` output positions. Forward if `grad` is null.
+template <class T>
+class Tiler {
+ public:
+  Tiler(const Kernels<T>& kernels, const Options& options, Storage storage, int64_t channels,
+        int64_t positions, const char* x, const char* grad, char* out)
+      : kernels_(kernels), options_(options), storage_(storage), channels_(channels),
+        x_(x), grad_(grad), out_(out) {
+    job_.before = std::min(options.size / 2, channels - 1);
+    job_.after = std::clamp<int64_t>((options.size - 1) / 2, 0, channels - 1);
+    job_.alpha = T(options.alpha / std::max<int64_t>(options.size, 1));
+    job_.beta = T(options.beta);
+    job_.k = T(options.k);
+    // Zeros lie between channels-last positions, or above and below the channels-first rows.
+    const int64_t gap = round_up(job_.before, 16);
+    job_.scratch_pitch = options.channels_last ? channels + gap : positions;
+    job_.shift = options.channels_last ? 1 : positions;
+    const int64_t margin = options.channels_last ? gap : round_up(job_.before * positions, 16);
+    const int64_t inside = job_.scratch_pitch * (options.channels_last ? positions : channels);
+    const int64_t padded = round_up(inside, 16) + margin;
+    const int64_t tile = round_up(channels * positions, 16);
+    const int64_t input = tile * std::max<int64_t>(options.pool, 1);
+
+    memory_ = Scratch((margin + 3 * padded + 3 * tile + 2 * input) * sizeof(T));
+    job_.squares = memory_.as<T>() + margin;
+    job_.shares = job_.squares + padded;
+    job_.direct = job_.shares + padded;
+    std::fill(memory_.as<T>(), grad ? job_.direct : job_.shares, T(0));
+    pooled_ = job_.direct + padded;
+    pooled_grad_ = pooled_ + tile;
+    wide_grad_ = pooled_grad_ + tile;
+    wide_x_ = wide_grad_ + tile;
+    wide_out_ = wide_x_ + input;
+  }
+
+  // `input` and `output` are a tile's place in x and in y.
+  void run(const Region& input, const Region& output) {
+    const Region& target = grad_ ? input : output;
+    const T* x = fetch(x_, input, wide_x_);
+    const T* grad = grad_ ? fetch(grad_, output, wide_grad_) : nullptr;
+    T* out = storage_ == Storage::native ? reinterpret_cast<T*>(out_) + target.offset : wide_out_;
+    const int64_t pool = options_.pool, rows = output.rows;
+    if (pool == 0) {
+      normalise(output, x, grad, out);
+    } else if (!grad && options_.size == 0) {
+      kernels_.relu_pool(x, rows, pool, channels_, out);
+    } else {
+      kernels_.relu_pool(x, rows, pool, channels_, pooled_);
+      if (options_.size > 0) normalise(output, pooled_, grad, grad ? pooled_grad_ : out);
+      else std::copy_n(grad, rows * channels_, pooled_grad_);
+      if (grad) kernels_.relu_pool_backward(x, pooled_, pooled_grad_, rows, pool, channels_, out);
+    }
+    if (storage_ == Storage::native) return;
+    const Region runs = joined(target);
+    for (int64_t r = 0; r < runs.rows; ++r) {
+      kernels_.narrow(out + r * runs.count, runs.count, storage_,
+                      out_ + (runs.offset + r * runs.pitch) * item_size<T>(storage_));
+    }
+  }
+
+ private:
+  static Region joined(const Region& region) {
+    if (region.pitch != region.count) return region;
+    return {region.offset, 1, region.rows * region.count, region.rows * region.count};
+  }
+
+  const T* fetch(const char* tensor, const Region& region, T* wide) const {
+    if (storage_ == Storage::native) return reinterpret_cast<const T*>(tensor) + region.offset;
+    const Region runs = joined(region);
+    for (int64_t r = 0; r < runs.rows; ++r) {
+      kernels_.widen(tensor + (runs.offset + r * runs.pitch) * item_size<T>(storage_), storage_,
+                     runs.count, wide + r * runs.count);
+    }
+    return wide;
+  }
+
+  void normalise(Region region, const T* x, const T* grad, T* out) {
+    if (storage_ != Storage::native) region.pitch = region.count;
+    if (job_.scratch_pitch == region.count) region = joined(region);
+    job_.rows = region.rows;
+    job_.count = region.count;
+    job_.pitch = region.pitch;
+    grad ? kernels_.lrn_backward(job_, x, grad, out) : kernels_.lrn_forward(job_, x, out);
+  }
+
+  const Kernels<T>& kernels_;
+  const Options& options_;
+  const Storage storage_;
+  const int64_t channels_;
+  const char *x_, *grad_;
+  char* out_;
+  LrnJob<T> job_{};
+  Scratch memory_;
+  T *pooled_, *pooled_grad_, *wide_grad_, *wide_x_, *wide_out_;
+};
+
+template <class T>
+Tensor run(int64_t level, const Tensor& x, const char* grad, const Options& options) {
+  const bool last = options.channels_last;
+  const int64_t pool = std::max<int64_t>(options.pool, 1), channels = x.size(last ? 2 : 1);
+  int64_t samples = x.size(0), length = x.size(last ? 1 : 2);
+  const Tensor result =
+      allocate(x, {samples, grad ? x.size(1) : x.size(1) / pool, x.size(2)}, x.scalar_type());
+  if (last && length % pool == 0) length *= std::exchange(samples, 1);
+
+  const int64_t kept = length / pool;
+  const int64_t fitting = last ? ceil_div(kChannelsLastTile, channels)
+                               : std::max<int64_t>(kChannelsFirstTile / channels, 512);
+  const int64_t positions = std::min(kept, round_up(ceil_div(kept, ceil_div(kept, fitting)), last ? 1 : 16));
+  const int64_t tiles = ceil_div(kept, positions), threads = threads_for(2.0 * x.numel());
+  const int64_t grain = std::min(ceil_div(kTaskElements, positions * pool * channels),
+                                 ceil_div(samples * tiles, threads));
+
+  const Kernels<T>& kernels = kernels_at<T>(level);
+  const Storage storage = storage_of(x);
+  const char* input = read<char>(x);
+  char* out = write<char>(result);
+  run_ranges(samples * tiles, grain, threads, [&](int64_t begin, int64_t end) {
+    Tiler<T> tiler(kernels, options, storage, channels, positions, input, grad, out);
+    for (int64_t i = begin; i < end; ++i) {
+      const int64_t sample = i / tiles, first = i % tiles * positions;
+      const int64_t count = std::min(positions, kept - first);
+      if (!last) {
+        const Region tile{sample * channels * length + first, channels, count, length};
+        tiler.run(tile, tile);
+        continue;
+      }
+      tiler.run({(sample * length + first * pool) * channels, count * pool, channels, channels},
+                {(sample * kept + first) * channels, count, channels, channels});
+      if (grad && first + count == kept) {  // positions past the last whole pool
+        const int64_t row = channels * item_size<T>(storage);
+        std::memset(out + (sample * length + kept * pool) * row, 0, length % pool * row);
+      }
+    }
+  });
+  return result;
+}
+
+Tensor lrn_forward(int64_t level, Tensor x, bool channels_last, int64_t pool, int64_t size,
+                   double alpha, double beta, double k) {
+  return (is_double(x) ? run<double> : run<float>)(level, x, nullptr,
+                                                   {channels_last, pool, size, alpha, beta, k});
+}
+
+Tensor lrn_backward(int64_t level, Tensor grad, Tensor x, bool channels_last, int64_t pool,
+                    int64_t size, double alpha, double beta, double k) {
+  return (is_double(x) ? run<double> : run<float>)(level, x, read<char>(grad),
+                                                   {channels_last, pool, size, alpha, beta, k});
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(fastcnn_cpu, m) {
+  m.def(
+      "lrn_forward(int level, Tensor x, bool channels_last, int pool, int size, float alpha, "
+      "float beta, float k) -> Tensor");
+  m.def(
+      "lrn_backward(int level, Tensor grad, Tensor x, bool channels_last, int pool, int size, "
+      "float alpha, float beta, float k) -> Tensor");
+}
+STABLE_TORCH_LIBRARY_IMPL(fastcnn_cpu, CPU, m) {
+  m.impl("lrn_forward", TORCH_BOX(&lrn_forward));
+  m.impl("lrn_backward", TORCH_BOX(&lrn_backward));
+}
+
+}  // namespace fastcnn

@@ -1,0 +1,93 @@
+#include "memory.h"
+
+#include <sys/mman.h>
+#include <torch/csrc/stable/library.h>
+
+#include <cstdlib>
+#include <new>
+#include <utility>
+
+#include "tensors.h"
+
+namespace fastcnn {
+namespace {
+
+constexpr uintptr_t kHugePage = 2 << 20;
+
+struct Spares {
+  // Under AddressSanitizer nothing is reused, so that each block ends where it was asked to.
+#ifdef __SANITIZE_ADDRESS__
+  static constexpr size_t kLargest = 0;
+#else
+  static constexpr size_t kLargest = 16 << 20;
+#endif
+  struct Block {
+    void* data = nullptr;
+    size_t capacity = 0;
+  } blocks[4];
+
+  ~Spares() {
+    for (Block& block : blocks) std::free(block.data);
+  }
+};
+thread_local Spares spares;
+
+void prefer_huge_pages_op(Tensor tensor) {
+  prefer_huge_pages(tensor.mutable_data_ptr(), tensor.numel() * tensor.element_size());
+}
+
+}  // namespace
+
+void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  const uintptr_t address = reinterpret_cast<uintptr_t>(data);
+  const uintptr_t first = (address + kHugePage - 1) & -kHugePage, end = (address + bytes) & -kHugePage;
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
+}
+
+Scratch::Scratch(size_t bytes) {
+  if (bytes == 0) return;
+  Spares::Block* tightest = nullptr;
+  for (auto& block : spares.blocks) {
+    if (block.capacity >= bytes && (!tightest || block.capacity < tightest->capacity)) {
+      tightest = &block;
+    }
+  }
+  if (tightest) {
+    std::swap(data_, tightest->data);
+    std::swap(capacity_, tightest->capacity);
+    return;
+  }
+  if (posix_memalign(&data_, 64, bytes) != 0) throw std::bad_alloc();
+  capacity_ = bytes;
+  prefer_huge_pages(data_, bytes);
+}
+
+Scratch::Scratch(Scratch&& other) noexcept { *this = std::move(other); }
+
+Scratch& Scratch::operator=(Scratch&& other) noexcept {
+  std::swap(data_, other.data_);
+  std::swap(capacity_, other.capacity_);
+  return *this;
+}
+
+Scratch::~Scratch() {
+  if (!data_) return;
+  Spares::Block* smallest = spares.blocks;
+  for (auto& block : spares.blocks) {
+    if (block.capacity < smallest->capacity) smallest = &block;
+  }
+  if (capacity_ <= Spares::kLargest && capacity_ > smallest->capacity) {
+    std::swap(data_, smallest->data);
+    std::swap(capacity_, smallest->capacity);
+  }
+  std::free(data_);
+}
+
+STABLE_TORCH_LIBRARY_FRAGMENT(fastcnn_cpu, m) { m.def("prefer_huge_pages(Tensor tensor) -> ()"); }
+STABLE_TORCH_LIBRARY_IMPL(fastcnn_cpu, CPU, m) {
+  m.impl("prefer_huge_pages", TORCH_BOX(&prefer_huge_pages_op));
+}
+
+}  // namespace fastcnn

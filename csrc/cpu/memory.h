@@ -1,0 +1,31 @@
+// Memory that avoids page faults, which can cost more than the kernels.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace fastcnn {
+
+// Asks Linux to back the whole huge pages inside a fresh allocation with such pages.
+void prefer_huge_pages(void* data, size_t bytes);
+
+// Uninitialised working memory, aligned to a cache line. Each thread keeps a few such blocks
+// between calls.
+class Scratch {
+ public:
+  explicit Scratch(size_t bytes = 0);
+  Scratch(Scratch&& other) noexcept;
+  Scratch& operator=(Scratch&& other) noexcept;
+  ~Scratch();
+
+  template <class T>
+  T* as() const {
+    return static_cast<T*>(data_);
+  }
+
+ private:
+  void* data_ = nullptr;
+  size_t capacity_ = 0;
+};
+
+}  // namespace fastcnn

@@ -1,0 +1,26 @@
+// One instruction set's kernels. The files below include nothing themselves and use no lambdas,
+// so that the including file's target applies to all of their code and to nothing else.
+namespace fastcnn::FASTCNN_LEVEL {
+namespace {
+
+#include "vector.h"
+
+#include "add_terms.h"
+#include "convert.h"
+#include "lrn.h"
+#include "pool.h"
+#include "project.h"
+#include "relu_pool.h"
+
+template <class T>
+constexpr Kernels<T> kKernels = {
+    kLanes<T>, pack<T>,        project<T>,      pool<T>,      add_terms<T>,          widen<T>,
+    narrow<T>, lrn_forward<T>, lrn_backward<T>, relu_pool<T>, relu_pool_backward<T>,
+};
+
+}  // namespace
+
+extern const Level level;
+const Level level = {kKernels<float>, kKernels<double>};
+
+}  // namespace fastcnn::FASTCNN_LEVEL

@@ -1,0 +1,68 @@
+// Window scores as sums of per-token projections, then max, bias and ReLU.
+
+// Pools `Vectors` vectors of filters, from `filter` on.
+template <class T, class Stored, bool Track, int Vectors>
+void pool_texts(const PoolJob<T>& job, int64_t filter) {
+  using Index = Vec<IntLike<T>>;
+  constexpr int lanes = kLanes<T>;
+  const int64_t width = job.width, filters = job.filters;
+  const Stored* const* projections = reinterpret_cast<const Stored* const*>(job.projections);
+  for (int64_t text = 0; text < job.texts; ++text) {
+    const int64_t first = job.starts[text] - job.left;
+    const int64_t last = first + std::max<int64_t>(job.sizes[text] + job.left + job.right - width, 0);
+    Vec<T> best[Vectors];
+    Index where[Vectors];
+    FASTCNN_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      best[v] = splat(-std::numeric_limits<T>::infinity());
+      where[v] = splat<IntLike<T>>(-job.left);
+    }
+    for (int64_t t = first; t <= last; ++t) {
+      Vec<T> score[Vectors];
+      const Stored* row = projections[job.slots[t]] + filter;
+      FASTCNN_UNROLL
+      for (int v = 0; v < Vectors; ++v) score[v] = load_as<T>(row + v * lanes);
+      for (int64_t tap = 1; tap < width; ++tap) {
+        row = projections[job.slots[t + tap]] + tap * filters + filter;
+        FASTCNN_UNROLL
+        for (int v = 0; v < Vectors; ++v) score[v] += load_as<T>(row + v * lanes);
+      }
+      FASTCNN_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        // Strictly greater keeps the first of tied windows; a NaN gets in, and then stays.
+        const Index wins = (score[v] > best[v]) | (score[v] != score[v]);
+        best[v] = wins ? score[v] : best[v];
+        if constexpr (Track) where[v] = wins ? splat<IntLike<T>>(job.origin[t]) : where[v];
+      }
+    }
+    FASTCNN_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      const int64_t f = filter + v * lanes, at = text * job.output_stride + f;
+      const Vec<T> feature = best[v] + load(job.bias + f);
+      const Index dead = feature <= 0;
+      store_first(job.features + at, dead ? Vec<T>{} : feature, filters - f);
+      if constexpr (Track) {
+        const Index window = dead ? splat<IntLike<T>>(-1) : where[v] + IntLike<T>(job.left);
+        store_first(job.windows + at, __builtin_convertvector(window, Vec<int32_t, lanes>),
+                    filters - f);
+      }
+    }
+  }
+}
+
+template <class T, class Stored, bool Track, int Vectors = 4>
+void pool_filters(const PoolJob<T>& job, int64_t filter = 0) {
+  for (; job.filters - filter > (Vectors - 1) * kLanes<T>; filter += Vectors * kLanes<T>) {
+    pool_texts<T, Stored, Track, Vectors>(job, filter);
+  }
+  if constexpr (Vectors > 1) pool_filters<T, Stored, Track, Vectors - 1>(job, filter);
+}
+
+template <class T>
+void pool(const PoolJob<T>& job) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (job.storage == Storage::bfloat16) return pool_filters<T, BFloat16, false>(job);
+    if (job.storage == Storage::float16) return pool_filters<T, Half, false>(job);
+  }
+  job.windows ? pool_filters<T, T, true>(job) : pool_filters<T, T, false>(job);
+}

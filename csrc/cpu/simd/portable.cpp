@@ -1,0 +1,11 @@
+// SSE2 on x86-64, NEON on Arm.
+#include "../kernels.h"
+
+#define FASTCNN_LEVEL portable
+#define FASTCNN_VECTOR_BYTES 16
+#ifdef __aarch64__
+#define FASTCNN_REGISTERS 32
+#else
+#define FASTCNN_REGISTERS 16
+#endif
+#include "level.h"

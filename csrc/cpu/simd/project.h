@@ -1,0 +1,119 @@
+// The matrix product of gathered embedding rows with a block of filters.
+
+template <class T>
+void pack(const T* weights, int64_t filters, int64_t width, int64_t dim, bool conv1d, T* panel,
+          int64_t columns) {
+  constexpr int lanes = kLanes<T>;
+  const int64_t size = width * dim;
+  if (columns > width * filters) {
+    for (int64_t d = 1; d <= dim; ++d) store(panel + d * columns - lanes, Vec<T>{});
+  }
+  // A filter is `size` values in two nested runs; these are the runs' steps in the panel.
+  const int64_t inner = conv1d ? width : dim;
+  const int64_t inner_step = conv1d ? filters : columns, outer_step = conv1d ? columns : filters;
+  for (int64_t f = 0; f < filters; f += lanes) {
+    const int64_t live = std::min<int64_t>(lanes, filters - f);
+    const T* from = weights + f * size;
+    int64_t at = f, run = 0;
+    for (int64_t e = 0; e < size; e += lanes) {
+      Vec<T> tile[lanes];
+      const int64_t elements = std::min<int64_t>(lanes, size - e);
+      if (elements == lanes) {
+        FASTCNN_UNROLL
+        for (int r = 0; r < lanes; ++r) tile[r] = load(from + (r < live ? r : 0) * size + e);
+        transpose<T>(tile);
+      } else {
+        for (int i = 0; i < elements; ++i) {
+          T column[lanes] = {};
+          for (int r = 0; r < live; ++r) column[r] = from[r * size + e + i];
+          tile[i] = load(column);
+        }
+      }
+      for (int i = 0; i < elements; ++i) {
+        store_first(panel + at, tile[i], live);
+        at += inner_step;
+        if (++run == inner) at += outer_step - inner * inner_step, run = 0;
+      }
+    }
+  }
+}
+
+// The accumulators of a tile take three quarters of the registers.
+constexpr int kTileVectors = FASTCNN_REGISTERS / 8;
+template <int Vectors>
+constexpr int kTileRows = std::min(8, FASTCNN_REGISTERS * 3 / 4 / Vectors);
+
+// Keeps `live` of its rows' products, and prefetches the rows at `next`.
+template <class T, int Rows, int Vectors>
+FASTCNN_INLINE void project_tile(const T* const* rows, const T* const* next, int64_t live,
+                                 int64_t dim, const T* panel, int64_t columns, T* out) {
+  constexpr int64_t line = 64 / sizeof(T);
+  const T* row[Rows];
+  Vec<T> sum[Rows][Vectors];
+  FASTCNN_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    row[r] = rows[r < live ? r : 0];
+    FASTCNN_UNROLL
+    for (int v = 0; v < Vectors; ++v) sum[r][v] = Vec<T>{};
+  }
+  for (int64_t d = 0; d < dim;) {
+    FASTCNN_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      if (next) __builtin_prefetch(next[r] + d, 0, 2);
+    }
+    for (const int64_t stop = std::min(d + line, dim); d < stop; ++d, panel += columns) {
+      Vec<T> weight[Vectors];
+      FASTCNN_UNROLL
+      for (int v = 0; v < Vectors; ++v) weight[v] = load(panel + v * kLanes<T>);
+      FASTCNN_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        const Vec<T> value = splat(row[r][d]);
+        FASTCNN_UNROLL
+        for (int v = 0; v < Vectors; ++v) sum[r][v] += value * weight[v];
+      }
+    }
+  }
+  FASTCNN_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    if (r >= live) break;
+    FASTCNN_UNROLL
+    for (int v = 0; v < Vectors; ++v) store(out + r * columns + v * kLanes<T>, sum[r][v]);
+  }
+}
+
+// Rows [0, count) times `vectors` columns of vectors; `known` rows may be prefetched.
+template <class T, int Vectors = kTileVectors>
+void project_strip(int64_t vectors, const T* const* rows, int64_t count, int64_t known, int64_t dim,
+                   const T* panel, int64_t columns, T* out) {
+  if constexpr (Vectors > 1) {
+    if (vectors < Vectors) {
+      return project_strip<T, Vectors - 1>(vectors, rows, count, known, dim, panel, columns, out);
+    }
+  }
+  constexpr int full = kTileRows<Vectors>, half = full / 2;
+  int64_t r = 0;
+  for (; r + half < count; r += full) {
+    const T* const* next = r + 2 * full <= known ? rows + r + full : nullptr;
+    project_tile<T, full, Vectors>(rows + r, next, count - r, dim, panel, columns, out + r * columns);
+  }
+  if (r < count) {
+    project_tile<T, half, Vectors>(rows + r, nullptr, count - r, dim, panel, columns,
+                                   out + r * columns);
+  }
+}
+
+template <class T>
+void project(const T* const* rows, int64_t count, int64_t dim, const T* panel, int64_t columns,
+             T* out) {
+  constexpr int64_t group = 48;  // rows that stay in cache while every strip passes over them
+  const int64_t vectors = columns / kLanes<T>;
+  const int64_t strips = (vectors + kTileVectors - 1) / kTileVectors;
+  for (int64_t r = 0; r < count; r += group) {
+    for (int64_t strip = 0; strip < strips; ++strip) {
+      const int64_t first = vectors * strip / strips, last = vectors * (strip + 1) / strips;
+      const int64_t column = first * kLanes<T>;
+      project_strip<T>(last - first, rows + r, std::min(group, count - r), count - r, dim,
+                       panel + column, columns, out + r * columns + column);
+    }
+  }
+}

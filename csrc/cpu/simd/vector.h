@@ -1,0 +1,79 @@
+// Vectors in the GCC and Clang extensions.
+
+#define FASTCNN_INLINE inline __attribute__((always_inline))
+#define FASTCNN_UNROLL _Pragma("GCC unroll 32")
+
+template <class T>
+constexpr int kLanes = FASTCNN_VECTOR_BYTES / sizeof(T);
+
+template <class T, int N>
+struct VecOf {
+  typedef T type __attribute__((vector_size(N * sizeof(T))));
+  typedef T unaligned __attribute__((vector_size(N * sizeof(T)), aligned(alignof(T)), may_alias));
+};
+template <class T, int N = kLanes<T>>
+using Vec = typename VecOf<T, N>::type;
+
+// The integer as wide as T: what comparisons give and shuffles take.
+template <class T>
+using IntLike = std::conditional_t<sizeof(T) == 4, int32_t, int64_t>;
+
+template <class T, int N = kLanes<T>>
+FASTCNN_INLINE Vec<T, N> load(const T* from) {
+  return *reinterpret_cast<const typename VecOf<T, N>::unaligned*>(from);
+}
+
+template <class T, class V>
+FASTCNN_INLINE void store(T* to, V value) {
+  *reinterpret_cast<typename VecOf<T, sizeof(V) / sizeof(T)>::unaligned*>(to) = value;
+}
+
+// Stores the first `count` lanes, or all if there are no more.
+template <class T, class V>
+FASTCNN_INLINE void store_first(T* to, V value, int64_t count) {
+  constexpr int64_t lanes = sizeof(V) / sizeof(T);
+  if (count >= lanes) return store(to, value);
+  T spilled[lanes];
+  store(spilled, value);
+  for (int64_t i = 0; i < count; ++i) to[i] = spilled[i];
+}
+
+template <class T, int N = kLanes<T>>
+FASTCNN_INLINE Vec<T, N> splat(T value) {
+  return value - Vec<T, N>{};
+}
+
+template <class T, int N = kLanes<T>>
+FASTCNN_INLINE Vec<T, N> square_root(Vec<T, N> value) {
+  Vec<T, N> root;
+  for (int i = 0; i < N; ++i) {
+    if constexpr (sizeof(T) == 4) root[i] = __builtin_sqrtf(value[i]);
+    else root[i] = __builtin_sqrt(value[i]);
+  }
+  return root;
+}
+
+// Swaps the off-diagonal Span x Span blocks of two rows: `Half` 0 gives the upper row, 1 the lower.
+template <class T, int Span, int Half, size_t... I>
+FASTCNN_INLINE Vec<T> swap_blocks(Vec<T> upper, Vec<T> lower, std::index_sequence<I...>) {
+#define FASTCNN_LANE ((I & Span ? I - Span + kLanes<T> : I) + Half * Span)
+#ifdef __clang__
+  return __builtin_shufflevector(upper, lower, FASTCNN_LANE...);
+#else
+  return __builtin_shuffle(upper, lower, Vec<IntLike<T>>{FASTCNN_LANE...});
+#endif
+#undef FASTCNN_LANE
+}
+
+template <class T, int Span = kLanes<T> / 2>
+FASTCNN_INLINE void transpose(Vec<T>* rows) {
+  constexpr std::make_index_sequence<kLanes<T>> lanes;
+  FASTCNN_UNROLL
+  for (int r = 0; r < kLanes<T>; ++r) {
+    if (r & Span) continue;
+    const Vec<T> upper = rows[r], lower = rows[r + Span];
+    rows[r] = swap_blocks<T, Span, 0>(upper, lower, lanes);
+    rows[r + Span] = swap_blocks<T, Span, 1>(upper, lower, lanes);
+  }
+  if constexpr (Span > 1) transpose<T, Span / 2>(rows);
+}

@@ -1,0 +1,218 @@
+"""embed_conv_pool and conv_pool give the reference's results on every backend."""
+
+import random
+
+import pytest
+import torch
+
+import fastcnn
+from fastcnn import functional, reference
+from fastcnn.ops import conv_pool as ops
+from tests.ops.harness import (
+    assert_as_accurate,
+    assert_exact,
+    assert_identical,
+    make_case,
+    small_integers,
+)
+
+SHAPES = {
+    "plain": {},
+    "conv1d": {"conv1d": True},
+    "float-input": {"floats": True},
+    "no-bias": {"bias": False},
+    "width-1": {"widths": (1,), "filters": (1,), "dim": 1},
+    "many-filters": {"widths": (3, 5), "filters": (70, 33), "dim": 37},
+    "many-filters-conv1d": {"widths": (3, 1), "filters": (70, 33), "dim": 37, "conv1d": True},
+    "wide-embedding": {"dim": 333},
+    "long": {"batch": 2, "length": 300, "rows": 200},
+    "shorter-than-filter": {"length": 2, "widths": (2, 5)},
+    "length-0": {"length": 0},
+    "length-0-floats": {"length": 0, "floats": True},
+    "batch-0": {"batch": 0},
+    "batch-0-sparse": {"batch": 0, "sparse": True},
+    "padding": {"padding": 2},
+    "padding-per-width": {"padding": [0, 4]},
+    "padding-same": {"padding": "same", "widths": (4, 3), "conv1d": True},
+    "padding-idx": {"padding_idx": 1, "rows": 4},
+    "negative-padding-idx": {"padding_idx": -1, "rows": 4},
+    "sparse": {"sparse": True, "padding_idx": 0},
+    "mask": {"batch": 6, "lengths": torch.tensor([0, 1, 2, 5, 9, 40])},
+    "mask-and-padding": {"lengths": torch.tensor([0, 4, 9]), "padding": 1},
+    "mask-floats": {"lengths": torch.tensor([1, 4, 9], dtype=torch.int32), "floats": True},
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_small_integers_match_bit_for_bit(target, shape):
+    assert_exact(make_case(**SHAPES[shape]), target)
+
+
+def random_case(seed):
+    draw = random.Random(seed)
+    torch.manual_seed(seed)
+    batch, length, rows = draw.randint(1, 6), draw.randint(0, 24), draw.choice([1, 2, 5, 60])
+    layers = range(draw.randint(1, 3))
+    options = {"padding": [draw.choice([0, 0, 1, 3, "same"]) for _ in layers]}
+    if draw.random() < 0.5:
+        options["lengths"] = torch.randint(length + 2, (batch,))
+    floats, dim = draw.random() < 0.2, draw.choice([1, 3, 8, 17, 40])
+    if not floats:
+        options |= {"padding_idx": draw.choice([None, 0]), "sparse": draw.random() < 0.3}
+        options["static_table"] = draw.choice([None, None, small_integers(rows, dim)])
+    widths = [draw.randint(1, 9) for _ in layers]
+    filters = [draw.choice([1, 3, 16, 21, 35]) for _ in layers]
+    flags = {"conv1d": draw.random() < 0.5, "bias": draw.random() < 0.8, "floats": floats}
+    case = make_case(batch, length, rows, dim, widths, filters, **flags, **options)
+    for text in [] if floats else case.ids:
+        start = draw.randint(0, length)
+        text[start : start + draw.randint(0, length)] = draw.randrange(rows)
+    return case
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_shapes(target, seed):
+    assert_exact(random_case(seed), target)
+
+
+def test_many_random_shapes_on_the_cpu(cpu_target):
+    for seed in range(100, 300):
+        assert_exact(random_case(seed), cpu_target)
+
+
+@pytest.mark.parametrize("side", ["left", "right", "middle", "whole"])
+def test_runs_of_a_nonzero_pad_row(target, side):
+    case = make_case(length=30, widths=(1, 2, 5), filters=(9, 9, 9), padding_idx=0)
+    run = {"left": slice(20), "right": slice(4, 30), "middle": slice(3, 25), "whole": slice(30)}
+    case.ids[:, run[side]] = 0
+    case.table[0] = 2
+    assert_exact(case, target)
+
+
+def test_first_of_tied_windows_gets_the_gradient(target):
+    x = torch.ones(1, 200, 2, device=target.device, requires_grad=True)
+    functional.conv_pool(x, [torch.ones(1, 2, 3, device=target.device)]).sum().backward()
+    assert x.grad[0, :, 0].tolist() == [1] * 3 + [0] * 197
+
+
+def test_biases_on_some_widths_only(target):
+    case = make_case()
+    case.biases[0] = None
+    assert_exact(case, target)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("floats", [False, True], ids=["ids", "floats"])
+def test_error_is_at_most_twice_pytorchs(target, dtype, floats):
+    case = make_case(8, 20, 50, 72, (2, 4), (40, 24), floats=floats, draw=torch.randn)
+    case = case.to("cpu", dtype)
+    truth = case.run(reference, dtype=torch.float64)
+    theirs = case.run(reference, target.device)
+    assert_as_accurate(case.run(functional, target.device), theirs, truth)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("sparse", [False, True], ids=["dense", "sparse"])
+def test_autocast_gives_its_dtype_and_float32_gradients(target, dtype, sparse):
+    case = make_case(sparse=sparse)
+    expected = case.run(reference)
+    with torch.autocast(target.device, dtype):
+        assert case.to(target.device).forward(functional).dtype == dtype
+        assert_identical(case.run(functional, target.device), expected)
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf"), -float("inf")])
+@pytest.mark.parametrize("place", ["row", "weight", "bias", "unused row"])
+def test_nan_and_infinity_reach_the_output(target, value, place):
+    case = make_case(rows=40)
+    case.ids.clamp_(max=38)
+    poisoned = {
+        "row": case.table[case.ids[0, 4]],
+        "weight": case.weights[1][2, 0, 1],
+        "bias": case.biases[0],
+        "unused row": case.table[39],
+    }
+    poisoned[place][3] = value
+    actual = case.to(target.device).forward(functional).cpu()
+    assert_identical(actual, case.forward(reference))
+
+
+def test_strided_inputs_and_int32_ids(target):
+    case = make_case(conv1d=True).to(target.device)
+    case.grad = case.grad[:1].expand_as(case.grad)
+    expected = case.run(reference, dtype=torch.float64)
+    case.ids = case.ids.int().t().contiguous().t()
+    case.table = case.table.repeat_interleave(2, dim=1)[:, ::2]
+    case.weights = [w.permute(2, 1, 0).contiguous().permute(2, 1, 0) for w in case.weights]
+    case.biases = [b.repeat_interleave(2)[::2] for b in case.biases]
+    assert_identical(case.run(functional, target.device), expected)
+
+
+@pytest.mark.parametrize("trained", ["table", "weights[1]", "biases[0]"])
+def test_only_trained_tensors_get_a_gradient(target, trained):
+    case = make_case().to(target.device)
+    expected = case.run(reference)[trained]
+    leaf = {"table": case.table, "weights[1]": case.weights[1], "biases[0]": case.biases[0]}[trained]
+    leaf.requires_grad_()
+    features = case.forward(functional)
+    with torch.no_grad():
+        computed = features.grad_fn.apply(case.grad, None)
+    assert sum(grad is not None for grad in computed) == (2 if trained == "biases[0]" else 1)
+    features.backward(case.grad)
+    assert_identical(leaf.grad.cpu().double(), expected)
+
+
+def test_sparse_gradient_is_sparse(target):
+    case = make_case(rows=1000, sparse=True).to(target.device)
+    case.table.requires_grad_()
+    case.forward(functional).sum().backward()
+    assert set(case.table.grad.coalesce().indices()[0].tolist()) == set(case.ids.flatten().tolist())
+
+
+def test_saves_neither_embedded_text_nor_feature_maps(target):
+    case = make_case(length=50).to(target.device)
+    case.table.requires_grad_()
+    inputs = {tensor.data_ptr() for tensor in (case.ids, case.table, *case.weights)}
+    saved = [t for t in case.forward(functional).grad_fn.saved_tensors if t is not None]
+    assert [t.shape for t in saved if t.data_ptr() not in inputs] == [case.grad.shape]
+
+
+def test_deterministic_gradients(target):
+    case = make_case(16, 20, 5, 24, draw=torch.randn)
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert_identical(case.run(functional, target.device), case.run(functional, target.device))
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize("floats", [False, True], ids=["ids", "floats"])
+def test_gradcheck(cpu_target, floats):
+    case = make_case(floats=floats, draw=torch.randn, padding=1).to("cpu", torch.float64)
+
+    def features(table, *parameters):
+        case.table, case.weights, case.biases = table, parameters[:2], parameters[2:]
+        return case.forward(functional)
+
+    leaves = [tensor.requires_grad_() for tensor in (case.table, *case.weights, *case.biases)]
+    assert torch.autograd.gradcheck(features, leaves)
+
+
+def test_opcheck(target):
+    case = make_case().to(target.device)
+    source, padding = (case.ids, case.table, None, case.weights), [0, 0, 1, 1]
+    forward = (target.backend, *source, case.biases, None, padding, torch.float32)
+    windows = ops.forward_op(*forward)[1]
+    backward = (target.backend, case.grad, windows, *source, padding, 0, "dense", [True] * 2, True)
+    assert set(torch.library.opcheck(ops.forward_op, forward).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(ops.backward_op, backward).values()) == {"SUCCESS"}
+
+
+def test_second_derivatives_are_refused_by_name_and_work_on_the_reference(target):
+    case = make_case().to(target.device)
+    case.table.requires_grad_()
+    with pytest.raises(RuntimeError, match="second derivatives"):
+        torch.autograd.grad(case.forward(functional).sum(), case.table, create_graph=True)
+    with fastcnn.use_backend("reference"):
+        loss = case.forward(functional).square().sum()
+    assert torch.autograd.grad(loss, case.table, create_graph=True)[0].requires_grad
