@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from fastcnn import functional, optim, reference
 from fastcnn.backends import use_backend
+from fastcnn.modules.charfcn import LRNCharFCN
 from fastcnn.modules.layers import fused_features
 from fastcnn.modules.lrn import LocalResponseNorm
 from fastcnn.modules.textcnn import TextCNN
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Classifier",
+    "LRNCharFCN",
     "LocalResponseNorm",
     "TextCNN",
     "functional",

@@ -1,5 +1,6 @@
 """The same ops and models in plain PyTorch: the definition that the kernels are tested against."""
 
+from fastcnn.reference.charfcn import LRNCharFCN
 from fastcnn.reference.functional import (
     conv_pool,
     embed_conv_pool,
@@ -9,6 +10,7 @@ from fastcnn.reference.functional import (
 from fastcnn.reference.textcnn import TextCNN
 
 __all__ = [
+    "LRNCharFCN",
     "TextCNN",
     "conv_pool",
     "embed_conv_pool",

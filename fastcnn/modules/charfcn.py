@@ -1,0 +1,95 @@
+"""The fused LRN-CharFCN."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastcnn import backends, reference
+from fastcnn.functional import relu_pool_lrn
+from fastcnn.modules.layers import call_obstacle, find_obstacle, warn_unfused
+from fastcnn.modules.strip import plan_strips
+
+
+class LRNCharFCN(reference.LRNCharFCN):
+    """`fastcnn.reference.LRNCharFCN`, with its arguments and state dict, on the fused kernels."""
+
+    def _logits(self, ids: Tensor) -> Tensor:
+        if backends.choose(ids.device.type, self.output.weight.dtype) == backends.REFERENCE:
+            return super()._logits(ids)
+        if obstacle := self._obstacle():
+            warn_unfused(obstacle)
+            return super()._logits(ids)
+        # The strips' sizes depend on the ids, which a compiled or captured graph cannot follow.
+        capturing = ids.is_cuda and torch.cuda.is_current_stream_capturing()
+        x = self._whole(ids) if torch.compiler.is_compiling() or capturing else self._live(ids)
+        return self._head(x)
+
+    def _obstacle(self) -> str | None:
+        for layer in (*self.body_layers(), *self.hidden_layers(), self.output):
+            if isinstance(layer, nn.Linear):
+                obstacle = call_obstacle(layer, nn.Linear)
+            else:
+                obstacle = find_obstacle([], [layer])
+                if layer.padding != (0,):
+                    obstacle = f"padding={layer.padding!r}"
+            if obstacle:
+                return obstacle
+        return None
+
+    def _block(self, index: int, x: Tensor) -> Tensor:
+        """One convolution with its ReLU, pool and LRN, from ids [N, L] or [N, L, C] to [N, L', C']."""
+        conv = self.convs[index]
+        scores = _convolve(x, conv) if index else _look_up(x, conv)
+        constants: Any = self.lrn_constants
+        return relu_pool_lrn(scores, self.pools[index], *constants).transpose(1, 2)
+
+    def _whole(self, x: Tensor) -> Tensor:
+        for index in range(len(self.pools)):
+            x = self._block(index, x)
+        return x
+
+    def _live(self, ids: Tensor) -> Tensor:
+        """As `_whole`, computing the blank tail once."""
+        length = ids.shape[1]
+        live = ((ids != 0) * torch.arange(1, length + 1, device=ids.device)).amax(dim=1)
+        widths = [conv.weight.shape[2] for conv in self.body_layers()]  # type: ignore[index]
+        layers = list(zip(widths, self.pools, strict=True))
+        strips, last = plan_strips(live.cpu().numpy(), length, layers)
+        # One transfer, since each makes a GPU wait.
+        indices = [torch.from_numpy(rows) for rows in (*strips, last.ravel())]
+        *sources, output = torch.cat(indices).to(ids.device).split([len(i) for i in indices])
+
+        x = F.pad(ids.flatten(), (0, 1))
+        for index, rows in enumerate(sources):
+            strip = F.embedding(rows, x) if index else x[rows]
+            x = self._block(index, strip.unsqueeze(0)).squeeze(0)
+        return F.embedding(output.view(last.shape), x)
+
+    def _head(self, x: Tensor) -> Tensor:
+        """Both heads are the same products, over each window of `head_positions`."""
+        x = x.unfold(1, self.head_positions, 1).flatten(2)
+        for layer in self.hidden_layers():
+            x = self.dropout(F.relu(_multiply(x, layer)))
+        return _multiply(x, self.output).max(dim=1).values
+
+
+def _look_up(ids: Tensor, conv: Any) -> Tensor:
+    """A convolution of one-hot vectors, as a sum of one column of weights per tap."""
+    filters, symbols, width = conv.weight.shape
+    table = F.pad(conv.weight.permute(2, 1, 0), (0, 0, 1, 0))  # a blank adds nothing
+    if conv.bias is not None:
+        table = torch.cat([table[:1] + conv.bias, table[1:]])
+    bags = ids.unfold(1, width, 1) + torch.arange(width, device=ids.device) * (symbols + 1)
+    scores = F.embedding_bag(bags.flatten(0, 1), table.flatten(0, 1).contiguous(), mode="sum")
+    return scores.view(bags.shape[0], bags.shape[1], filters).transpose(1, 2)
+
+
+def _convolve(x: Tensor, conv: Any) -> Tensor:
+    """Conv1d would copy its input to channels-first, where the libraries are slower."""
+    return F.conv2d(x.unsqueeze(1).permute(0, 3, 1, 2), conv.weight.unsqueeze(2), conv.bias).squeeze(2)
+
+
+def _multiply(x: Tensor, layer: Any) -> Tensor:
+    return F.linear(x, layer.weight.flatten(1), layer.bias)
