@@ -60,6 +60,20 @@ struct LrnJob {
   T *squares, *shares, *direct;
 };
 
+// One row of a table and of its two moments. `grad` is null if the row is idle.
+struct AdamRow {
+  int64_t width;
+  float gain1, gain2, eps, step_size, root_scale, decay1, decay2;
+  float *weights, *mean, *square;
+  const float* grad;
+  int64_t ahead;  // from this row to the one to prefetch
+};
+
+struct AdamMotion {
+  float speed_squared;    // of the largest update / step_size
+  float weights_squared;  // summed
+};
+
 template <class T>
 struct Kernels {
   int64_t lanes;
@@ -85,6 +99,7 @@ struct Kernels {
 struct Level {
   Kernels<float> f32;
   Kernels<double> f64;
+  AdamMotion (*adam_row)(const AdamRow& row);
 };
 
 // Level 0 is portable, 1 AVX2 and 2 AVX-512. Throws if this processor lacks it.

@@ -95,3 +95,8 @@ def lrn_forward(x: Tensor, *options: Any) -> Tensor:
 
 def lrn_backward(grad: Tensor, x: Tensor, *options: Any) -> Tensor:
     return _ops.lrn_backward.default(LEVELS.index(level), grad, x, *options)
+
+
+def adam_rows(*arguments: Any) -> None:
+    *tensors, marks, step = arguments
+    _ops.adam_rows.default(LEVELS.index(level), *tensors, *marks, step)

@@ -5,6 +5,7 @@ namespace {
 
 #include "vector.h"
 
+#include "adam.h"
 #include "add_terms.h"
 #include "convert.h"
 #include "lrn.h"
@@ -21,6 +22,6 @@ constexpr Kernels<T> kKernels = {
 }  // namespace
 
 extern const Level level;
-const Level level = {kKernels<float>, kKernels<double>};
+const Level level = {kKernels<float>, kKernels<double>, adam_row};
 
 }  // namespace fastcnn::FASTCNN_LEVEL

@@ -1,0 +1,157 @@
+// Adam on the rows of a table that have a gradient or are still moving. fastcnn/backends/adam.py
+// defines the arguments and the result.
+#include <torch/csrc/stable/library.h>
+
+#include <stdexcept>
+#include <string>
+
+#include "tensors.h"
+#include "threads.h"
+
+namespace fastcnn {
+namespace {
+
+constexpr int64_t kRowsPerPeak = 32;
+constexpr int32_t kNoSlot = -1;
+constexpr int64_t kTaskRows = 2048;
+constexpr int64_t kPrefetchBytes = 2048;  // how far ahead in each of the three tables
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+struct Stamp {
+  double clock1, clock2, steps;
+};
+
+struct StepConstants {
+  double gain1, gain2, eps, step_size, root_scale, steps, clock1, clock2, fade_clock, due_level;
+};
+
+struct Stepper {
+  StepConstants step;
+  int64_t rows, width;
+  float *weights, *mean, *square;
+  const float* values;
+  Stamp* stamps;
+  double *levels, *peaks;
+  int32_t* slots;
+  int32_t* next_slot;  // by position in the gradient: the same row's next position
+
+  // Chains each row's positions in order, so that repeats are summed the same way every time.
+  void mark_gradient(const int64_t* fed, int64_t count) const {
+    for (int64_t i = 0; i < count; ++i) {
+      if (fed[i] < 0 || fed[i] >= rows) {
+        throw std::out_of_range("the gradient's row " + std::to_string(fed[i]) +
+                                " is outside the table's " + std::to_string(rows) + " rows");
+      }
+    }
+    for (int64_t i = count; i-- > 0;) {
+      next_slot[i] = std::exchange(slots[fed[i]], static_cast<int32_t>(i));
+      levels[fed[i]] = peaks[fed[i] / kRowsPerPeak] = kInfinity;
+    }
+  }
+
+  // Lists the due rows of [begin, end). A block that has none gets its true peak and is skipped
+  // from then on, until a gradient or a higher learning rate wakes it.
+  int64_t find_due(int64_t begin, int64_t end, int64_t* due) const {
+    const double due_level = step.due_level;
+    int64_t count = 0;
+    for (int64_t first = begin; first < end; first += kRowsPerPeak) {
+      double& peak = peaks[first / kRowsPerPeak];
+      if (peak < due_level) continue;
+      const int64_t before = count, last = std::min(first + kRowsPerPeak, end);
+      for (int64_t row = first; row < last; ++row) {
+        due[count] = row;
+        count += levels[row] >= due_level;
+      }
+      peak = count > before ? kInfinity : *std::max_element(levels + first, levels + last);
+    }
+    return count;
+  }
+
+  const float* take_gradient(int64_t row, std::vector<float>& sum) const {
+    int64_t slot = std::exchange(slots[row], kNoSlot);
+    if (slot == kNoSlot) return nullptr;
+    const float* first = values + slot * width;
+    if (next_slot[slot] == kNoSlot) return first;
+    sum.assign(first, first + width);
+    while ((slot = next_slot[slot]) != kNoSlot) {
+      for (int64_t i = 0; i < width; ++i) sum[i] += values[slot * width + i];
+    }
+    return sum.data();
+  }
+
+  void visit(const Level& kernels, int64_t begin, int64_t end) const {
+    int64_t due[kTaskRows];
+    const int64_t count = find_due(begin, end, due);
+    const int64_t lead = ceil_div(kPrefetchBytes, width * sizeof(float));
+    std::vector<float> sum;
+    AdamRow job{width,           float(step.gain1),     float(step.gain2),
+                float(step.eps), float(step.step_size), float(step.root_scale)};
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t row = due[i], coming = due[std::min(i + lead, count - 1)];
+      __builtin_prefetch(stamps + coming);
+      __builtin_prefetch(slots + coming);
+      Stamp& stamp = stamps[row];
+      job.weights = weights + row * width;
+      job.mean = mean + row * width;
+      job.square = square + row * width;
+      job.ahead = (coming - row) * width;
+      job.grad = take_gradient(row, sum);
+      job.decay1 = std::exp(step.clock1 - stamp.clock1);
+      job.decay2 = std::exp(step.clock2 - stamp.clock2);
+      const AdamMotion motion = kernels.adam_row(job);
+
+      if (job.grad) stamp = {step.clock1, step.clock2, step.steps};
+      const double age = step.steps + 1 - stamp.steps;
+      const double size_squared = std::clamp<double>(motion.weights_squared / width, 1e-74, 1);
+      const double level = std::log(motion.speed_squared / (size_squared * age * age)) / 2;
+      levels[row] = std::isnan(level) ? kInfinity : level + step.fade_clock;
+    }
+  }
+};
+
+void adam_rows(int64_t level, Tensor table, Tensor exp_avg, Tensor exp_avg_sq, Tensor rows,
+               Tensor values, Tensor stamps, Tensor levels, Tensor slots, Tensor peaks,
+               std::vector<double> constants) {
+  const Level& kernels = level_at(level);
+  if (rows.numel() > std::numeric_limits<int32_t>::max()) {
+    throw std::length_error("a sparse gradient may have at most 2^31 - 1 rows: coalesce it");
+  }
+  StepConstants step;
+  if (constants.size() * sizeof(double) != sizeof step) {
+    throw std::invalid_argument("adam_rows was given the wrong number of constants");
+  }
+  std::memcpy(&step, constants.data(), sizeof step);
+  std::vector<int32_t> next_slot(rows.numel());
+  const Stepper stepper{step,
+                        table.size(0),
+                        table.size(1),
+                        write<float>(table),
+                        write<float>(exp_avg),
+                        write<float>(exp_avg_sq),
+                        read<float>(values),
+                        write<Stamp>(stamps),
+                        write<double>(levels),
+                        write<double>(peaks),
+                        write<int32_t>(slots),
+                        next_slot.data()};
+  stepper.mark_gradient(read<int64_t>(rows), rows.numel());
+
+  // Frequent rows lie together, so the tasks are many and small.
+  const int64_t threads = threads_for(table.numel());
+  const int64_t grain =
+      std::min(kTaskRows, round_up(ceil_div(stepper.rows, 16 * threads), kRowsPerPeak));
+  run_ranges(stepper.rows, grain, threads,
+             [&](int64_t begin, int64_t end) { stepper.visit(kernels, begin, end); });
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(fastcnn_cpu, m) {
+  m.def(
+      "adam_rows(int level, Tensor(a!) table, Tensor(b!) exp_avg, Tensor(c!) exp_avg_sq, "
+      "Tensor rows, Tensor values, Tensor(d!) stamps, Tensor(e!) levels, Tensor(f!) slots, "
+      "Tensor(g!) peaks, float[] constants) -> ()");
+}
+STABLE_TORCH_LIBRARY_IMPL(fastcnn_cpu, CPU, m) { m.impl("adam_rows", TORCH_BOX(&adam_rows)); }
+
+}  // namespace fastcnn
