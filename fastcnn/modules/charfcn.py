@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -58,18 +59,18 @@ class LRNCharFCN(reference.LRNCharFCN):
         layers = list(zip(widths, self.pools, strict=True))
         strips, last = plan_strips(live.cpu().numpy(), length, layers)
         # One transfer, since each makes a GPU wait.
-        indices = [torch.from_numpy(rows) for rows in (*strips, last.ravel())]
-        *sources, output = torch.cat(indices).to(ids.device).split([len(i) for i in indices])
+        joined = torch.from_numpy(np.concatenate([*strips, last], axis=None)).to(ids.device)
+        *sources, output = joined.split([rows.size for rows in (*strips, last)])
 
         x = F.pad(ids.flatten(), (0, 1))
-        for index, rows in enumerate(sources):
-            strip = F.embedding(rows, x) if index else x[rows]
-            x = self._block(index, strip.unsqueeze(0)).squeeze(0)
+        for index, strip in enumerate(strips):
+            rows = sources[index].view(strip.shape)
+            x = self._block(index, F.embedding(rows, x) if index else x[rows]).flatten(0, 1)
         return F.embedding(output.view(last.shape), x)
 
     def _head(self, x: Tensor) -> Tensor:
         """Both heads are the same products, over each window of `head_positions`."""
-        x = x.unfold(1, self.head_positions, 1).flatten(2)
+        x = x.unfold(1, self.head_positions, 1).flatten(2).contiguous()
         for layer in self.hidden_layers():
             x = self.dropout(F.relu(_multiply(x, layer)))
         return _multiply(x, self.output).max(dim=1).values

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Indices = NDArray[np.int64]
-_BUCKET_BITS = 6
+_FOLD = 256  # outputs per fold; oneDNN's backward pass is up to 4 times slower on one long row
 
 
 @dataclass
@@ -33,7 +33,7 @@ class _Rows:
 def plan_strips(
     live: Indices, length: int, layers: Sequence[tuple[int, int]]
 ) -> tuple[list[Indices], Indices]:
-    """For each (width, pool) layer, the rows of the previous output that make up its strip.
+    """For each (width, pool) layer, the rows of the previous output that make up its folded strip.
 
     The first layer's rows are those of the flattened ids with one blank appended. Also returns the
     last output's row for each position of each text, [B, positions].
@@ -48,13 +48,18 @@ def plan_strips(
         margin = -(-(width - 1) // pool)
         sizes = np.where(live > 0, live + margin, 0)
         strip = rows.pick(sizes * pool)
-        blanks = _bucket(len(strip) + (1 + margin) * pool) - len(strip)
-        strips.append(np.concatenate([strip, np.full(blanks, rows.blank)]))
+        strips.append(_fold(strip, rows.blank, width, pool))
         rows = _Rows(np.cumsum(sizes) - sizes, live, int(sizes.sum()))
     return strips, rows.pick(np.full(batch, length)).reshape(batch, length)
 
 
-def _bucket(size: int) -> int:
-    """Round up by at most 3%: oneDNN and cuDNN prepare a kernel for each new length."""
-    step = 1 << max(size.bit_length() - _BUCKET_BITS, 0)
-    return -(-size // step) * step
+def _fold(strip: Indices, blank: int, width: int, pool: int) -> Indices:
+    """Append a blank window, and cut into overlapping rows whose outputs join up again.
+
+    Few shapes result, which matters since oneDNN and cuDNN prepare a kernel for each.
+    """
+    outputs, grain = len(strip) + pool, 8 * pool
+    fold = -(-min(outputs, _FOLD) // grain) * grain
+    blanks = -(-outputs // fold) * fold + width - 1 - len(strip)
+    padded = np.concatenate([strip, np.full(blanks, blank)])
+    return np.lib.stride_tricks.sliding_window_view(padded, fold + width - 1)[::fold]
