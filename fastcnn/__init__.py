@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from fastcnn import functional, optim, reference
 from fastcnn.backends import use_backend
+from fastcnn.frozen import freeze
 from fastcnn.modules.charfcn import LRNCharFCN
 from fastcnn.modules.layers import fused_features
 from fastcnn.modules.lrn import LocalResponseNorm
@@ -19,6 +20,7 @@ __all__ = [
     "LRNCharFCN",
     "LocalResponseNorm",
     "TextCNN",
+    "freeze",
     "functional",
     "fused_features",
     "load",

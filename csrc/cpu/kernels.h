@@ -90,10 +90,10 @@ struct Kernels {
   void (*narrow)(const T* from, int64_t count, Storage storage, void* to);
   void (*lrn_forward)(const LrnJob<T>& job, const T* x, T* y);
   void (*lrn_backward)(const LrnJob<T>& job, const T* x, const T* grad, T* grad_x);
-  // x is [rows, pool, channels]. The backward pass uses up `grad`.
+  // x is [rows, pool, channels].
   void (*relu_pool)(const T* x, int64_t rows, int64_t pool, int64_t channels, T* pooled);
-  void (*relu_pool_backward)(const T* x, const T* pooled, T* grad, int64_t rows, int64_t pool,
-                             int64_t channels, T* grad_x);
+  void (*relu_pool_backward)(const T* x, const T* pooled, const T* grad, int64_t rows,
+                             int64_t pool, int64_t channels, T* grad_x);
 };
 
 struct Level {

@@ -71,8 +71,8 @@ class Tiler {
     } else {
       kernels_.relu_pool(x, rows, pool, channels_, pooled_);
       if (options_.size > 0) normalise(output, pooled_, grad, grad ? pooled_grad_ : out);
-      else std::copy_n(grad, rows * channels_, pooled_grad_);
-      if (grad) kernels_.relu_pool_backward(x, pooled_, pooled_grad_, rows, pool, channels_, out);
+      const T* upstream = options_.size > 0 ? pooled_grad_ : grad;
+      if (grad) kernels_.relu_pool_backward(x, pooled_, upstream, rows, pool, channels_, out);
     }
     if (storage_ == Storage::native) return;
     const Region runs = joined(target);

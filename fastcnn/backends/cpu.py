@@ -2,11 +2,13 @@
 
 import mmap
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fastcnn.backends.interface import Network
 from fastcnn.backends.native import load_failure
 
 _failure = load_failure("_cpu", "a C++17 compiler")
@@ -87,6 +89,38 @@ def conv_pool_backward(
         grads = [_lazy_zeros(table)]
         grads[0].flatten(0, -2).index_copy_(0, rows, values.to(table.dtype))
     return grads + [g.to(weights[0].dtype) for g in filter_grads if g.numel()]
+
+
+@dataclass(frozen=True)
+class _Tabulated:
+    rows: int
+    tensors: tuple[Tensor, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors)
+
+    def __call__(self, ids: Tensor, lengths: Tensor | None) -> Tensor:
+        return _ops.frozen_forward.default(LEVELS.index(level), ids, lengths, *self.tensors)
+
+
+def tabulate(network: Network, order: Tensor, memory_budget: int, dtype: torch.dtype) -> _Tabulated:
+    table, weights, biases, padding, class_weight, class_bias = network
+    layout = [table.shape[1], len(class_weight)]
+    for index, weight in enumerate(weights):
+        layout += [len(weight), weight.shape[2], *padding[2 * index : 2 * index + 2]]
+    sizes = order.new_tensor(layout)
+    row_size = _ops.frozen_row_size(sizes)
+    ids = order[: memory_budget // (row_size * dtype.itemsize)]
+    row_of = torch.full_like(order, -1, dtype=torch.int32)
+    row_of[ids] = torch.arange(len(ids), dtype=torch.int32, device="cpu")
+    projections = table.new_empty(len(ids) + 2, row_size, dtype=dtype)
+    projections[-1] = 0
+    parameters = (table, weights, biases, class_weight, class_bias)
+    packed = _ops.frozen_tabulate(LEVELS.index(level), sizes, ids[None], *parameters, projections)
+    if len(ids) == len(table):
+        table = table.new_empty(len(table), 0)  # only its length is still needed
+    return _Tabulated(len(ids), (sizes, table, row_of, projections, packed))
 
 
 def lrn_forward(x: Tensor, *options: Any) -> Tensor:

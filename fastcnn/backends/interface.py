@@ -5,10 +5,36 @@ look at the values (the range of the ids) is left to the backend.
 """
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+
+class Network(NamedTuple):
+    """A whole TextCNN, in float32 copies that the backend may keep. See `conv_pool_forward`."""
+
+    table: Tensor
+    weights: list[Tensor]
+    biases: list[Tensor]
+    padding: list[int]
+    class_weight: Tensor  # [classes, total filters]
+    class_bias: Tensor
+
+
+class Tabulated(Protocol):
+    """A frozen network. It can be pickled, and called from several threads."""
+
+    @property
+    def rows(self) -> int:
+        """How many tokens are tabulated."""
+
+    @property
+    def nbytes(self) -> int:
+        """All the memory that it holds."""
+
+    def __call__(self, ids: Tensor, lengths: Tensor | None) -> Tensor:
+        """Logits in float32, [B, classes]. The batch may be empty."""
 
 
 class Backend(Protocol):
@@ -61,6 +87,14 @@ class Backend(Protocol):
             repeat, and values [n, D]. Row `padding_idx` (-1 for none) gets no gradient.
         weight_grads: which widths' weights get a gradient.
         bias_grads: whether to end with one tensor [total filters], in the weights' dtype.
+        """
+
+    def tabulate(
+        self, network: Network, order: Tensor, memory_budget: int, dtype: torch.dtype
+    ) -> Tabulated | None:
+        """Store in `dtype` the projections of as many ids as fit the budget, taken in `order`.
+
+        None means that this backend has no kernel for serving from such a table.
         """
 
     def lrn_forward(
