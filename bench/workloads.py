@@ -60,7 +60,7 @@ def character_batches(full: bool, batch: int = 128) -> list[tuple[Tensor, Tensor
         from fastcnn.text.alphabet import CharEncoder
 
         with open(DATA / "ag_news" / "test.csv", newline="", encoding="utf-8") as file:
-            ids = np.asarray(CharEncoder()([" ".join(row[1:]) for row in csv.reader(file)]))
+            ids = np.asarray(CharEncoder().encode([" ".join(row[1:]) for row in csv.reader(file)]))
     elif not full:
         ids *= np.arange(1014) < random.normal(0.23 * 1014, 60, (len(ids), 1))
     return _split(torch.from_numpy(ids).long(), batch, 4)
