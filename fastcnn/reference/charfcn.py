@@ -1,7 +1,7 @@
 """LRN-CharFCN and its two comparison variants in torch.nn layers."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +11,13 @@ from fastcnn.ops import checks
 from fastcnn.reference.functional import lengthen, relu_pool_lrn
 
 _WIDTHS_AND_POOLS = ((7, 3), (7, 3), (3, 1), (3, 1), (3, 1), (3, 3))  # Zhang, Zhao and LeCun 2015
+
+
+def _centred_normal_(weight: Tensor, gain: float) -> Tensor:
+    """He initialisation, with each filter blind to the positive mean that ReLU gives its input."""
+    fan_in = weight[0].numel()
+    weight.normal_(std=(gain / fan_in) ** 0.5)
+    return weight.sub_(weight.mean(tuple(range(1, weight.dim())), True)) if fan_in > 1 else weight
 
 
 class LRNCharFCN(nn.Module):
@@ -77,16 +84,27 @@ class LRNCharFCN(nn.Module):
         self.dropout = nn.Dropout(dropout)
         self.reset_parameters()
 
+    @torch.no_grad()
     def reset_parameters(self) -> None:
-        """He initialisation. PyTorch's default shrinks the signal at each of the nine layers."""
-        for layer in self.modules():
-            if isinstance(layer, (nn.Conv1d, nn.Linear)):
-                # Of a one-hot input, only one value per position is not zero.
-                one_hot = layer is self.convs[0]
-                fan_in = layer.weight.shape[2] if one_hot else layer.weight[0].numel()
-                gain = 0.01 if layer is self.output else 2.0
-                nn.init.normal_(layer.weight, std=(gain / fan_in) ** 0.5)
-                nn.init.zeros_(layer.bias)  # type: ignore[arg-type]
+        """Start as a shallow network that sums sparse n-gram detectors over the text.
+
+        From independent random weights, nine layers stay at chance for hundreds of steps.
+        """
+        body: list[Any] = self.body_layers()
+        head: list[Any] = [*self.hidden_layers(), self.output]
+        for layer in (*body, *head):
+            _centred_normal_(layer.weight, gain=0.02 if layer is self.output else 2.0)
+            layer.bias.zero_()
+        # Of a one-hot input, only one value per position is not zero.
+        body[0].weight.normal_(std=body[0].weight.shape[2] ** -0.5)
+        for conv, threshold in zip(body, (1.0, 0.5), strict=False):
+            conv.bias.fill_(-threshold)
+        for conv in body[2:]:
+            if conv.in_channels == conv.out_channels:
+                conv.weight.mul_(0.1).add_(nn.init.dirac_(torch.empty_like(conv.weight)))
+        taps = head[0].weight.view(len(head[0].weight), -1, self.head_positions)
+        shared = _centred_normal_(torch.empty_like(taps[..., :1]), gain=2.0 / self.head_positions)
+        taps.mul_(0.1).add_(shared)
 
     def body_layers(self) -> list[nn.Module]:
         return list(self.convs)[: len(self.pools)]
