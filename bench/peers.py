@@ -122,6 +122,6 @@ def _openvino(path: Path) -> Callable[[Tensor], Any]:
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         "PERFORMANCE_HINT": "LATENCY",
     }
-    model = openvino.Core().compile_model(path.read_bytes(), None, "CPU", settings)
+    model = openvino.Core().compile_model(path, "CPU", settings)
     request = model.create_infer_request()
     return lambda x: request.infer([x.numpy()], share_inputs=True, share_outputs=True)[0]

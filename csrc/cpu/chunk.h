@@ -25,7 +25,7 @@ struct Chunk {
       right = std::max(right, layer.right);
     }
     Slots distinct(std::min((end - begin) * texts.length, texts.rows) + 1);
-    slots.reserve((end - begin) * (left + texts.length + right));
+    slots.reserve((end - begin) * (left + texts.length + right) + kLookahead);
     origin.reserve(slots.capacity());
     const auto append = [&](int32_t slot, int64_t position) {
       slots.push_back(slot);
@@ -38,7 +38,7 @@ struct Chunk {
       starts[b - begin] = slots.size();
       for (int64_t t = 0, stop; t < length; t = stop) {
         const int64_t id = texts.id(b, t);
-        for (stop = t + 1; stop < length && texts.id(b, stop) == id;) ++stop;
+        for (stop = t + 1; stop < length && texts.repeats(b, stop);) ++stop;
         // `widest` copies of an id hold every distinct window of its run. The windows inside the
         // run tie, so only the first can win; the others that matter reach past its end.
         const int32_t slot = distinct.of(id);
@@ -50,6 +50,7 @@ struct Chunk {
         append(distinct.of(t < texts.length ? texts.id(b, t) : kOutside), t);
       }
     }
+    slots.resize(slots.size() + kLookahead);
     ids = std::move(distinct.ids);
   }
 

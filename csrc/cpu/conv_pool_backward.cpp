@@ -59,7 +59,7 @@ class Backward {
     std::vector<T*> block_outputs;
     for (size_t i = 0; i < layers_.size(); ++i) {
       if (!outputs[i]) continue;
-      for (const auto& block : split<T>({layers_[i]}, kFiltersPerTask, texts_.dim)) {
+      for (const auto& block : split<T>({layers_[i]}, texts_.dim, [](int64_t) { return kFiltersPerTask; })) {
         blocks.push_back(block);
         block_outputs.push_back(outputs[i] + (block.weights - layers_[i].weights));
       }
@@ -162,18 +162,6 @@ class Backward {
       }
     }
     if (block.conv1d) transpose_filters(sums, block.count, width, dim, out);
-  }
-
-  // [count, rows, columns] to [count, columns, rows].
-  static void transpose_filters(const T* from, int64_t count, int64_t rows, int64_t columns, T* to) {
-    const bool tall = rows > columns;  // the long side is the inner loop
-    const int64_t outer = tall ? columns : rows, inner = tall ? rows : columns;
-    for (int64_t f = 0; f < count; ++f, from += rows * columns, to += rows * columns) {
-      for (int64_t o = 0; o < outer; ++o) {
-        if (tall) for (int64_t i = 0; i < inner; ++i) to[o * inner + i] = from[i * outer + o];
-        else for (int64_t i = 0; i < inner; ++i) to[i * outer + o] = from[o * inner + i];
-      }
-    }
   }
 
   // The layers, with Conv1d weights copied to `space` so that each tap is a row.

@@ -1,72 +1,47 @@
 // Forward: project each distinct token once onto a block of filters, then gather, add and pool.
+#include "conv_pool_forward.h"
+
 #include <torch/csrc/stable/library.h>
 
-#include "chunk.h"
+#include "screening.h"
 
 namespace fastcnn {
 namespace {
 
 // A longer chunk repeats more tokens; a float input repeats none, so its chunks stay in cache.
 constexpr int64_t kIdPositions = 1 << 16, kFloatPositions = 1 << 11;
-constexpr int64_t kLargestBlock = 64;
 
-// The largest block that leaves each thread several tasks, and its projections in the L2 cache.
-template <class T>
-int64_t block_size(const std::vector<Filters<T>>& layers, int64_t distinct, int64_t dim,
-                   int64_t threads) {
-  const int64_t features = count_features(layers), taps = count_taps(layers);
-  const int64_t bytes = (distinct + dim) * kLargestBlock * taps / features * sizeof(T);
-  if (bytes <= 768 << 10 && features >= 4 * threads * kLargestBlock) return kLargestBlock;
-  return threads == 1 || features >= 2 * threads * 32 ? 32 : 16;
+// The most filters whose projections stay in the L2 cache, unless that leaves the product too
+// narrow to be efficient, or the threads too few tasks.
+int64_t block_size(int64_t width, int64_t bytes_per_tap, int64_t features, int64_t threads) {
+  int64_t size = kLargestBlock;
+  while (size > 16 && size * width > 64 && size * width * bytes_per_tap > 768 << 10) size /= 2;
+  while (size > 16 && threads > 1 && features < 3 * threads * size) size /= 2;
+  return size;
 }
 
 template <class T>
 struct Gathered {
   Chunk chunk;
   Rows<T> rows;
+  QuantizedRows quantized;
 };
 
 template <class T>
-std::tuple<Tensor, Tensor> forward(const Kernels<T>& kernels, const Texts& texts,
-                                   const std::vector<Filters<T>>& layers, const Tensor& like) {
-  const int64_t stride = count_features(layers), dim = texts.dim;
-  const Tensor feature_tensor = allocate(like, {texts.batch, stride}, kDtype<T>);
-  const Tensor window_tensor = allocate(like, {texts.batch, stride}, ScalarType::Int);
-  T* features = write<T>(feature_tensor);
-  int32_t* windows = write<int32_t>(window_tensor);
+void project_and_pool(const Kernels<T>& kernels, const Gathered<T>& gathered, const Filters<T>& block,
+                      int64_t dim, T* features, int32_t* windows, int64_t stride) {
+  const int64_t count = gathered.chunk.ids.size(), columns = block.columns(kernels.lanes);
+  const Scratch memory((dim + count) * columns * sizeof(T) + kOverread);
+  const Scratch pointers(count * sizeof(void*));
+  T *panel = memory.as<T>(), *projected = panel + dim * columns;
+  kernels.pack(block.weights, block.count, block.width, dim, block.conv1d, panel, columns);
+  kernels.project(gathered.rows.pointers.data(), count, dim, panel, columns, projected);
 
-  const int64_t positions = texts.batch * texts.length;
-  const int64_t chunk_positions = texts.ids ? kIdPositions : kFloatPositions;
-  const double vectors = double(count_taps(layers)) / kernels.lanes + layers.size();
-  const int64_t threads = threads_for((positions + 8) * vectors * (dim + 8));
-  const int64_t distinct = std::min({positions, chunk_positions, texts.rows});
-  const auto blocks = split(layers, block_size(layers, distinct, dim, threads), dim);
-  const int64_t tasks = blocks.size();
-
-  run_chunks(
-      texts, chunk_positions, threads == 1 ? 1 : ceil_div(2 * threads, tasks), tasks, threads,
-      [&](int64_t begin, int64_t end) {
-        Chunk chunk(texts, begin, end, layers);
-        Rows<T> rows(kernels, texts, chunk.ids);
-        return Gathered<T>{std::move(chunk), std::move(rows)};
-      },
-      [&](const Gathered<T>& gathered, int64_t task) {
-        const Filters<T>& block = blocks[task];
-        const int64_t count = gathered.chunk.ids.size(), columns = block.columns(kernels.lanes);
-        const Scratch memory((dim + count) * columns * sizeof(T) + kOverread);
-        const Scratch pointers(count * sizeof(void*));
-        T *panel = memory.as<T>(), *projected = panel + dim * columns;
-        kernels.pack(block.weights, block.count, block.width, dim, block.conv1d, panel, columns);
-        kernels.project(gathered.rows.pointers.data(), count, dim, panel, columns, projected);
-
-        const void** projections = pointers.as<const void*>();
-        for (int64_t slot = 0; slot < count; ++slot) projections[slot] = projected + slot * columns;
-        T bias[kLargestBlock] = {};
-        if (block.bias) std::copy_n(block.bias, block.count, bias);
-        gathered.chunk.pool(kernels, block, bias, projections, Storage::native, features, windows,
-                            stride);
-      });
-  return {feature_tensor, window_tensor};
+  const void** projections = pointers.as<const void*>();
+  for (int64_t slot = 0; slot < count; ++slot) projections[slot] = projected + slot * columns;
+  T bias[kLargestBlock] = {};
+  if (block.bias) std::copy_n(block.bias, block.count, bias);
+  gathered.chunk.pool(kernels, block, bias, projections, Storage::native, features, windows, stride);
 }
 
 std::tuple<Tensor, Tensor> conv_pool_forward(int64_t level, std::optional<Tensor> ids, Tensor table,
@@ -75,14 +50,61 @@ std::tuple<Tensor, Tensor> conv_pool_forward(int64_t level, std::optional<Tensor
                                              std::optional<Tensor> lengths,
                                              std::vector<int64_t> padding) {
   const Texts texts(ids, table, static_table, lengths);
-  const auto run = [&](auto zero) {
+  const auto run = [&](auto zero) -> std::tuple<Tensor, Tensor> {
     using T = decltype(zero);
-    return forward(kernels_at<T>(level), texts, read_layers<T>(weights, biases, padding), table);
+    const auto layers = read_layers<T>(weights, biases, padding);
+    const Tensor features = allocate(table, {texts.batch, count_features(layers)}, kDtype<T>);
+    const Tensor windows = allocate(table, {texts.batch, count_features(layers)}, ScalarType::Int);
+    pool_features(level, texts, layers, write<T>(features), write<int32_t>(windows));
+    return {features, windows};
   };
   return is_double(table) ? run(0.0) : run(0.0f);
 }
 
 }  // namespace
+
+template <class T>
+void pool_features(int64_t level, const Texts& texts, const std::vector<Filters<T>>& layers,
+                   T* features, int32_t* windows) {
+  const Kernels<T>& kernels = kernels_at<T>(level);
+  [[maybe_unused]] const Screen* screen = screen_at(level);
+  const int64_t stride = count_features(layers), taps = count_taps(layers), dim = texts.dim;
+  const int64_t positions = texts.batch * texts.length;
+  const int64_t chunk_positions = texts.ids ? kIdPositions : kFloatPositions;
+  const double vectors = double(taps) / kernels.lanes + layers.size();
+  const int64_t threads = threads_for((positions + 8) * vectors * (dim + 8));
+  const int64_t distinct = std::min({positions, chunk_positions, texts.rows});
+  const auto blocks = split(layers, dim, [&](int64_t width) {
+    return block_size(width, (distinct + dim) * sizeof(T), stride, threads);
+  });
+  const int64_t tasks = blocks.size();
+
+  run_chunks(
+      texts, chunk_positions, threads == 1 ? 1 : ceil_div(2 * threads, tasks), tasks, threads,
+      [&](int64_t begin, int64_t end) {
+        Gathered<T> gathered{Chunk(texts, begin, end, layers), {}, {}};
+        const Chunk& chunk = gathered.chunk;
+        gathered.rows = Rows<T>(kernels, texts, chunk.ids);
+        if constexpr (std::is_same_v<T, float>) {
+          const int64_t count = chunk.ids.size();
+          if (screen && screening_cost(count, end - begin, chunk.slots.size(), dim, taps) < count) {
+            gathered.quantized = QuantizedRows(*screen, gathered.rows.pointers, dim);
+          }
+        }
+        return gathered;
+      },
+      [&](const Gathered<T>& gathered, int64_t task) {
+        if constexpr (std::is_same_v<T, float>) {
+          if (!gathered.quantized.pointers.empty() &&
+              screen_block(*screen, gathered.chunk, gathered.rows.pointers.data(), gathered.quantized,
+                           blocks[task], dim, features, windows, stride)) {
+            return;
+          }
+        }
+        project_and_pool(kernels, gathered, blocks[task], dim, features, windows, stride);
+      });
+}
+template void pool_features(int64_t, const Texts&, const std::vector<Filters<float>>&, float*, int32_t*);
 
 STABLE_TORCH_LIBRARY_FRAGMENT(fastcnn_cpu, m) {
   m.def(

@@ -47,11 +47,27 @@ int64_t count_taps(const std::vector<Filters<T>>& layers) {
   return taps;
 }
 
-// Blocks of at most `size` filters, the costliest first so that threads finish together.
+// [count, rows, columns] to [count, columns, rows].
 template <class T>
-std::vector<Filters<T>> split(const std::vector<Filters<T>>& layers, int64_t size, int64_t dim) {
+void transpose_filters(const T* from, int64_t count, int64_t rows, int64_t columns, T* to) {
+  const bool tall = rows > columns;  // the long side is the inner loop
+  const int64_t outer = tall ? columns : rows, inner = tall ? rows : columns;
+  for (int64_t f = 0; f < count; ++f, from += rows * columns, to += rows * columns) {
+    for (int64_t o = 0; o < outer; ++o) {
+      if (tall) for (int64_t i = 0; i < inner; ++i) to[o * inner + i] = from[i * outer + o];
+      else for (int64_t i = 0; i < inner; ++i) to[i * outer + o] = from[o * inner + i];
+    }
+  }
+}
+
+constexpr int64_t kLargestBlock = 64;  // the most filters that one pooling pass holds in registers
+
+// Blocks of at most `size_for(width)` filters, the costliest first so that threads finish together.
+template <class T, class Size>
+std::vector<Filters<T>> split(const std::vector<Filters<T>>& layers, int64_t dim, Size size_for) {
   std::vector<Filters<T>> blocks;
   for (const auto& layer : layers) {
+    const int64_t size = size_for(layer.width);
     for (int64_t first = 0; first < layer.count; first += size) {
       Filters<T>& block = blocks.emplace_back(layer);
       block.weights += first * layer.width * dim;

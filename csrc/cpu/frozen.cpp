@@ -2,14 +2,18 @@
 // the routine that filled it, so a result does not depend on which rows were tabulated.
 #include <torch/csrc/stable/library.h>
 
-#include "chunk.h"
+#include "conv_pool_forward.h"
+#include "screening.h"
 
 namespace fastcnn {
 namespace {
 
-constexpr int64_t kBlock = 64;  // filters: the most that one pooling pass holds in registers
 constexpr int64_t kAlign = 16;  // a multiple of every level's lanes, so that any can read the table
 constexpr int64_t kChunkPositions = 1 << 14, kTextsPerTask = 48;
+
+std::vector<Filters<float>> split_evenly(const std::vector<Filters<float>>& layers, int64_t dim) {
+  return split(layers, dim, [](int64_t) { return kLargestBlock; });
+}
 
 // Where things lie. `constants` holds each block's panel and bias, then the classifier's.
 struct Layout {
@@ -24,13 +28,13 @@ struct Layout {
     for (size += 2; size < end; features += size[0], size += 4) {
       layers.push_back({nullptr, nullptr, size[0], size[1], size[2], size[3], false, features});
     }
-    blocks = split(layers, kBlock, 0);
+    blocks = split_evenly(layers, 0);
     for (const auto& block : blocks) columns.push_back(columns.back() + block.columns(kAlign));
   }
 
   int64_t row_size() const { return columns.back(); }
   int64_t width(int64_t block) const { return columns[block + 1] - columns[block]; }
-  int64_t panel(int64_t block) const { return columns[block] * dim + block * kBlock; }
+  int64_t panel(int64_t block) const { return columns[block] * dim + block * kLargestBlock; }
   int64_t bias(int64_t block) const { return panel(block) + width(block) * dim; }
   int64_t class_panel() const { return panel(blocks.size()); }
   int64_t class_bias() const { return class_panel() + features * class_columns; }
@@ -64,7 +68,7 @@ Tensor frozen_tabulate(int64_t level, Tensor sizes, Tensor ids, Tensor table,
   torch::stable::zero_(packed);
   float* constants = write<float>(packed);
   const std::vector<int64_t> unpadded(2 * weights.size());
-  const auto blocks = split(read_layers<float>(weights, biases, unpadded), kBlock, layout.dim);
+  const auto blocks = split_evenly(read_layers<float>(weights, biases, unpadded), layout.dim);
   for (size_t i = 0; i < blocks.size(); ++i) {
     kernels.pack(blocks[i].weights, blocks[i].count, blocks[i].width, layout.dim, blocks[i].conv1d,
                  constants + layout.panel(i), layout.width(i));
@@ -98,20 +102,13 @@ struct Located {
   Rows<float> missing;
 };
 
-// `row_of` gives each id's row in `projections`, or -1. That ends with the zero vector's row and
-// a spare one, for the kernels to overread.
-Tensor frozen_forward(int64_t level, Tensor ids, std::optional<Tensor> lengths, Tensor sizes,
-                      Tensor table, Tensor row_of, Tensor projections, Tensor packed) {
-  const Kernels<float>& kernels = kernels_at<float>(level);
-  const Layout layout(sizes);
-  const Texts texts(ids, table, std::nullopt, lengths);
+void pool_tabulated(const Kernels<float>& kernels, const Layout& layout, const Texts& texts,
+                    const int32_t* tabulated_row, const Tensor& projections, const float* constants,
+                    float* features) {
   const Storage storage = storage_of(projections);
   const int64_t item = item_size<float>(storage), stride = layout.row_size() * item;
-  const int32_t *tabulated_row = read<int32_t>(row_of), zero_row = projections.size(0) - 2;
+  const int32_t zero_row = projections.size(0) - 2;
   const char* tabulated = read<char>(projections);
-  const float* constants = read<float>(packed);
-  const Scratch features(texts.batch * layout.features * sizeof(float));
-
   const int64_t tasks = layout.blocks.size();
   const int64_t threads = threads_for(double(texts.batch) * texts.length * stride / 4);
   run_chunks(
@@ -139,9 +136,44 @@ Tensor frozen_forward(int64_t level, Tensor ids, std::optional<Tensor> lengths, 
           *pointer++ = row >= 0 ? column + row * stride : std::exchange(next, next + width);
         }
         located.chunk.pool(kernels, layout.blocks[block], constants + layout.bias(block),
-                           pointers.as<const void*>(), storage, features.as<float>(), nullptr,
+                           pointers.as<const void*>(), storage, features, nullptr,
                            layout.features);
       });
+}
+
+// Whether so little of the batch is tabulated that screening all of it is faster.
+bool starved(const Layout& layout, const Texts& texts, const int32_t* tabulated_row) {
+  const int64_t sampled = std::min(texts.batch, ceil_div(kChunkPositions, texts.length + 1));
+  const int64_t positions = sampled * texts.length;
+  Slots distinct(positions);
+  for (int64_t i = 0; i < positions; ++i) distinct.of(texts.ids[i]);
+  const int64_t missing = std::count_if(distinct.ids.begin(), distinct.ids.end(),
+                                        [&](int64_t id) { return tabulated_row[id] < 0; });
+  return screening_cost(distinct.ids.size(), sampled, positions, layout.dim, layout.row_size()) < missing;
+}
+
+// `row_of` gives each id's row in `projections`, or -1. That ends with the zero vector's row and
+// a spare one, for the kernels to overread. `filters`, if given, holds each layer's weights
+// [count, width, dim] and then its bias, and allows batches to bypass the table.
+Tensor frozen_forward(int64_t level, Tensor ids, std::optional<Tensor> lengths, Tensor sizes,
+                      Tensor table, Tensor row_of, Tensor projections, Tensor packed,
+                      std::optional<Tensor> filters) {
+  const Kernels<float>& kernels = kernels_at<float>(level);
+  Layout layout(sizes);
+  const Texts texts(ids, table, std::nullopt, lengths);
+  const float* constants = read<float>(packed);
+  const Scratch features(texts.batch * layout.features * sizeof(float));
+  if (filters && screen_at(level) && starved(layout, texts, read<int32_t>(row_of))) {
+    const float* next = read<float>(filters);
+    for (auto& layer : layout.layers) {
+      layer.weights = std::exchange(next, next + layer.count * layer.width * layout.dim);
+      layer.bias = std::exchange(next, next + layer.count);
+    }
+    pool_features<float>(level, texts, layout.layers, features.as<float>(), nullptr);
+  } else {
+    pool_tabulated(kernels, layout, texts, read<int32_t>(row_of), projections, constants,
+                   features.as<float>());
+  }
 
   const Tensor result = allocate(table, {texts.batch, layout.classes}, ScalarType::Float);
   float* logits = write<float>(result);
@@ -171,7 +203,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fastcnn_cpu, m) {
       "Tensor[] biases, Tensor class_weight, Tensor class_bias, Tensor(a!) projections) -> Tensor");
   m.def(
       "frozen_forward(int level, Tensor ids, Tensor? lengths, Tensor sizes, Tensor table, "
-      "Tensor row_of, Tensor projections, Tensor constants) -> Tensor");
+      "Tensor row_of, Tensor projections, Tensor constants, Tensor? filters) -> Tensor");
 }
 STABLE_TORCH_LIBRARY_IMPL(fastcnn_cpu, CPU, m) {
   m.impl("frozen_row_size", TORCH_BOX(&frozen_row_size));

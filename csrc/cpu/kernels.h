@@ -28,6 +28,9 @@ constexpr int64_t item_size(Storage storage) {
 // Kernels may read, and ignore, this many bytes past the end of a projection or a bias.
 constexpr int64_t kOverread = 64;
 
+// Pooling prefetches this many positions ahead, so that many more slots must follow the last text.
+constexpr int64_t kLookahead = 8;
+
 // Max-pooling of one block of filters over some texts. A slot's projection holds, for each tap of
 // the filters in turn, `filters` scores.
 template <class T>
@@ -96,7 +99,37 @@ struct Kernels {
                              int64_t pool, int64_t channels, T* grad_x);
 };
 
+struct Candidate {
+  int32_t window, filter;
+};
+
+// One text's approximate scores for a block of filters, each within `error` of the truth.
+struct ShortlistJob {
+  const int32_t* projections;  // [slots, columns]
+  const float* scales;         // by slot
+  const int32_t* slots;
+  int64_t windows, filters, width, columns;
+  const float* floors;  // by filter: no score up to this matters
+  float error;
+  float* scores;  // scratch, [windows, lanes]
+  Candidate* candidates;
+  int64_t capacity;
+};
+
+// The routines of screening.h. An int32 input holds two int16.
+struct Screen {
+  int64_t lanes;
+  // Also prefetches `count` values at `upcoming`.
+  float (*dot)(const float* a, const float* b, int64_t count, const float* upcoming);
+  void (*quantize)(const float* row, int64_t dim, float factor, int32_t* pairs);  // dim >= 32
+  decltype(Kernels<int32_t>::pack) pack;
+  decltype(Kernels<int32_t>::project) project;
+  // Lists the windows that may be a filter's best. Returns their number, or -1 if over capacity.
+  int64_t (*shortlist)(const ShortlistJob& job);
+};
+
 struct Level {
+  const Screen* screen;
   Kernels<float> f32;
   Kernels<double> f64;
   AdamMotion (*adam_row)(const AdamRow& row);
@@ -104,6 +137,9 @@ struct Level {
 
 // Level 0 is portable, 1 AVX2 and 2 AVX-512. Throws if this processor lacks it.
 const Level& level_at(int64_t level);
+
+// Null where int16 products are no faster than float32 ones.
+const Screen* screen_at(int64_t level);
 
 template <class T>
 const Kernels<T>& kernels_at(int64_t level) {

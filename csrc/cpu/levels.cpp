@@ -24,4 +24,11 @@ const Level& level_at(int64_t level) {
   throw std::invalid_argument("this processor lacks instruction-set level " + std::to_string(level));
 }
 
+const Screen* screen_at(int64_t level) {
+#ifdef __x86_64__
+  if (level == 2 && !__builtin_cpu_supports("avx512vnni")) return nullptr;
+#endif
+  return level_at(level).screen;
+}
+
 }  // namespace fastcnn

@@ -24,7 +24,7 @@ struct Spares {
   struct Block {
     void* data = nullptr;
     size_t capacity = 0;
-  } blocks[4];
+  } blocks[8];
 
   ~Spares() {
     for (Block& block : blocks) std::free(block.data);

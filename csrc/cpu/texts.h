@@ -16,7 +16,7 @@ struct Texts {
   const int64_t* lengths;
   const char *table, *static_table;
   Storage storage;
-  int64_t batch, length, rows, dim;
+  int64_t batch, length, rows, dim, row_bytes;
 
   Texts(const std::optional<Tensor>& id_tensor, const Tensor& table_tensor,
         const std::optional<Tensor>& static_tensor, const std::optional<Tensor>& length_tensor)
@@ -28,7 +28,8 @@ struct Texts {
         batch((id_tensor ? *id_tensor : table_tensor).size(0)),
         length((id_tensor ? *id_tensor : table_tensor).size(1)),
         rows(id_tensor ? table_tensor.size(0) : batch * length),
-        dim(table_tensor.size(table_tensor.dim() - 1)) {
+        dim(table_tensor.size(table_tensor.dim() - 1)),
+        row_bytes(dim * table_tensor.element_size()) {
     if (length > 1 << 30) {  // windows are numbered in int32
       throw std::length_error("a text of " + std::to_string(length) + " positions is over 2^30");
     }
@@ -48,6 +49,13 @@ struct Texts {
   int64_t id(int64_t text, int64_t position) const {
     const int64_t at = text * length + position;
     return ids ? ids[at] : at;
+  }
+
+  // Whether a position has the vector of the one before it.
+  bool repeats(int64_t text, int64_t position) const {
+    const int64_t at = text * length + position;
+    if (ids) return ids[at] == ids[at - 1];
+    return std::memcmp(table + at * row_bytes, table + (at - 1) * row_bytes, row_bytes) == 0;
   }
 };
 
@@ -92,7 +100,7 @@ struct Rows {
 
   Rows(const Kernels<T>& kernels, const Texts& texts, const std::vector<int64_t>& ids)
       : pointers(ids.size()) {
-    const int64_t count = ids.size(), dim = texts.dim, bytes = dim * item_size<T>(texts.storage);
+    const int64_t count = ids.size(), dim = texts.dim, bytes = texts.row_bytes;
     const bool in_place = texts.storage == Storage::native && !texts.static_table;
     if (count == 0) return;
     copies = Scratch((in_place ? 1 : 1 + count) * dim * sizeof(T));

@@ -94,11 +94,11 @@ def conv_pool_backward(
 @dataclass(frozen=True)
 class _Tabulated:
     rows: int
-    tensors: tuple[Tensor, ...]
+    tensors: tuple[Tensor | None, ...]
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.tensors)
+        return sum(tensor.nbytes for tensor in self.tensors if tensor is not None)
 
     def __call__(self, ids: Tensor, lengths: Tensor | None) -> Tensor:
         return _ops.frozen_forward.default(LEVELS.index(level), ids, lengths, *self.tensors)
@@ -118,9 +118,13 @@ def tabulate(network: Network, order: Tensor, memory_budget: int, dtype: torch.d
     projections[-1] = 0
     parameters = (table, weights, biases, class_weight, class_bias)
     packed = _ops.frozen_tabulate(LEVELS.index(level), sizes, ids[None], *parameters, projections)
+    filters = None
     if len(ids) == len(table):
         table = table.new_empty(len(table), 0)  # only its length is still needed
-    return _Tabulated(len(ids), (sizes, table, row_of, projections, packed))
+    elif dtype == torch.float32:  # a bypass would not round as a half-precision table does
+        rows = [weight if weight.dim() == 4 else weight.transpose(1, 2) for weight in weights]
+        filters = torch.cat([t.flatten() for pair in zip(rows, biases, strict=True) for t in pair])
+    return _Tabulated(len(ids), (sizes, table, row_of, projections, packed, filters))
 
 
 def lrn_forward(x: Tensor, *options: Any) -> Tensor:

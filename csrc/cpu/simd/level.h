@@ -13,6 +13,14 @@ namespace {
 #include "project.h"
 #include "relu_pool.h"
 
+#ifdef __x86_64__
+#include "screen.h"
+constexpr Screen kScreenRoutines = {kLanes<float>, dot, quantize, pack<int32_t>, project<int32_t>, shortlist};
+constexpr const Screen* kScreen = &kScreenRoutines;
+#else
+constexpr const Screen* kScreen = nullptr;
+#endif
+
 template <class T>
 constexpr Kernels<T> kKernels = {
     kLanes<T>, pack<T>,        project<T>,      pool<T>,      add_terms<T>,          widen<T>,
@@ -22,6 +30,6 @@ constexpr Kernels<T> kKernels = {
 }  // namespace
 
 extern const Level level;
-const Level level = {kKernels<float>, kKernels<double>, adam_row};
+const Level level = {kScreen, kKernels<float>, kKernels<double>, adam_row};
 
 }  // namespace fastcnn::FASTCNN_LEVEL

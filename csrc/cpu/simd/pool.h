@@ -20,6 +20,10 @@ void pool_texts(const PoolJob<T>& job, int64_t filter) {
     for (int64_t t = first; t <= last; ++t) {
       Vec<T> score[Vectors];
       const Stored* row = projections[job.slots[t]] + filter;
+      const Stored* upcoming = projections[job.slots[t + kLookahead]] + filter;
+      for (int64_t tap = 0; tap < width; ++tap) {
+        prefetch<Vectors * lanes * sizeof(Stored)>(upcoming + tap * filters);
+      }
       FASTCNN_UNROLL
       for (int v = 0; v < Vectors; ++v) score[v] = load_as<T>(row + v * lanes);
       for (int64_t tap = 1; tap < width; ++tap) {

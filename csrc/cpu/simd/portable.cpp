@@ -1,4 +1,8 @@
 // SSE2 on x86-64, NEON on Arm.
+#ifdef __x86_64__
+#include <emmintrin.h>
+#endif
+
 #include "../kernels.h"
 
 #define FASTCNN_LEVEL portable

@@ -38,6 +38,25 @@ void pack(const T* weights, int64_t filters, int64_t width, int64_t dim, bool co
   }
 }
 
+template <class V>
+FASTCNN_INLINE V multiply_add(V sum, V a, V b) {
+  return sum + a * b;
+}
+
+#ifdef __x86_64__
+// Each int32 of `a` and `b` holds two int16.
+FASTCNN_INLINE Vec<int32_t> multiply_add(Vec<int32_t> sum, Vec<int32_t> a, Vec<int32_t> b) {
+#if FASTCNN_VECTOR_BYTES == 64  // VNNI, which screen_at checks for: the level does not require it
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#elif FASTCNN_VECTOR_BYTES == 32
+  return sum + (Vec<int32_t>)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#else
+  return sum + (Vec<int32_t>)_mm_madd_epi16((__m128i)a, (__m128i)b);
+#endif
+}
+#endif
+
 // The accumulators of a tile take three quarters of the registers.
 constexpr int kTileVectors = FASTCNN_REGISTERS / 8;
 template <int Vectors>
@@ -69,7 +88,7 @@ FASTCNN_INLINE void project_tile(const T* const* rows, const T* const* next, int
       for (int r = 0; r < Rows; ++r) {
         const Vec<T> value = splat(row[r][d]);
         FASTCNN_UNROLL
-        for (int v = 0; v < Vectors; ++v) sum[r][v] += value * weight[v];
+        for (int v = 0; v < Vectors; ++v) sum[r][v] = multiply_add(sum[r][v], value, weight[v]);
       }
     }
   }

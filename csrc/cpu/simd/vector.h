@@ -28,6 +28,12 @@ FASTCNN_INLINE void store(T* to, V value) {
   *reinterpret_cast<typename VecOf<T, sizeof(V) / sizeof(T)>::unaligned*>(to) = value;
 }
 
+template <int Bytes>
+FASTCNN_INLINE void prefetch(const void* from) {
+  FASTCNN_UNROLL
+  for (int offset = 0; offset < Bytes; offset += 64) __builtin_prefetch((const char*)from + offset);
+}
+
 // Stores the first `count` lanes, or all if there are no more.
 template <class T, class V>
 FASTCNN_INLINE void store_first(T* to, V value, int64_t count) {
