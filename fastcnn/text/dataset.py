@@ -43,7 +43,7 @@ class Source:
 
 
 def label_set(rows: Iterable[Row]) -> set[str]:
-    return {one for _, _, label in rows for one in ([label] if isinstance(label, str) else label)}
+    return {label for row in rows for label in row.labels}
 
 
 def find_files(data: StrPath) -> dict[str, StrPath]:

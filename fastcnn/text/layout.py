@@ -10,7 +10,7 @@ from typing import Any
 from fastcnn.text.lexicon import UNSPACED
 from fastcnn.text.records import LABEL_PREFIX, RowError, csv_records
 
-FORMATS = ("table", "jsonl", "fasttext", "space", "lines")
+FORMATS = ("table", "jsonl", "fasttext", "space")
 LABEL_NAMES = frozenset(
     {"label", "labels", "class", "classes", "category", "categories", "target", "tag", "tags"}
     | {"topic", "intent", "sentiment", "y", "标签", "类别", "分类"}

@@ -34,6 +34,10 @@ class Row(NamedTuple):
     text: str
     label: str | list[str]  # a list in a multi-label file; empty if the file has no labels
 
+    @property
+    def labels(self) -> list[str]:
+        return [self.label] if isinstance(self.label, str) else self.label
+
 
 class NoLayout(ValueError):
     """The file looks like plain lines of text."""

@@ -31,9 +31,15 @@ class Ragged:
         return np.cumsum(self.lengths, dtype=np.int64) - self.lengths
 
     def take(self, rows: NDArray[np.int64]) -> "Ragged":
-        lengths = self.lengths[rows]
-        shifts = self.starts[rows] - (np.cumsum(lengths) - lengths)
+        return self.stretches(self.starts[rows], self.lengths[rows])
+
+    def stretches(self, starts: NDArray[np.int64], lengths: Ids) -> "Ragged":
+        shifts = starts - (np.cumsum(lengths) - lengths)
         return Ragged(self.ids[np.arange(lengths.sum()) + np.repeat(shifts, lengths)], lengths)
+
+    def part(self, rows: slice) -> "Ragged":
+        lengths, start = self.lengths[rows], self.starts[rows.start]
+        return Ragged(self.ids[start : start + lengths.sum()], lengths)
 
     def padded(self, max_length: int, margin: int) -> Ids:
         """[texts, width], with `margin` pads after the longest text, up to `max_length`.
@@ -64,6 +70,14 @@ class Vocabulary:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Vocabulary, (self.tokenizer, self.tokens, self.pairs)
+
+    def commonness(self) -> NDArray[np.int64]:
+        """Higher for the ids more often met: tokens and pairs are each in order of frequency."""
+        return len(self) - np.concatenate([np.arange(len(self.tokens)), np.arange(len(self.pairs))])
+
+    def first_tokens(self) -> Ids:
+        """For each id, the token itself or the first of the pair."""
+        return np.concatenate([np.arange(len(self.tokens), dtype=np.int32), self.pairs[:, 0]])
 
     def encode(self, texts: Sequence[str], limit: int, workers: int = 1) -> Ragged:
         """The ids of each text's first `limit` tokens."""

@@ -1,0 +1,200 @@
+"""Texts in, labels out, by scikit-learn's conventions."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fastcnn.pipeline import storage
+from fastcnn.pipeline.explain import Explanation, explain
+from fastcnn.pipeline.export import export_onnx
+from fastcnn.pipeline.labels import INDICATOR, SETS, Label, as_list
+from fastcnn.pipeline.model import Model
+from fastcnn.text.files import StrPath
+from fastcnn.text.segmenters import Cut
+from fastcnn.training.cluster import Cluster, choose_device
+from fastcnn.training.fit import fit, read_examples
+from fastcnn.training.loop import Session
+from fastcnn.training.metrics import Report
+from fastcnn.training.recipe import SETTINGS, check_names, given_settings
+
+_OWN_PARAMETERS = ("preset", "device", "workers", "verbose")
+
+
+class NotFittedError(ValueError, AttributeError):
+    """The classifier has been neither fitted nor loaded."""
+
+
+class Classifier:
+    """A convolutional text classifier. With no arguments, the data chooses the recipe.
+
+    Args:
+        preset: "thucnews", "cnews", "headlines" or "kim", for that published network and recipe.
+        device: by default a GPU when there is one.
+        workers: processes for jieba and pinyin; by default as many as torch has threads.
+        verbose: report progress on standard error.
+        settings: any of those in docs/classifier.md, such as `tokenizer`, `epochs` or `seed`.
+    """
+
+    def __init__(
+        self,
+        preset: str | None = None,
+        *,
+        device: str | None = None,
+        workers: int | None = None,
+        verbose: bool = False,
+        **settings: Any,
+    ) -> None:
+        check_names(settings)
+        self.preset, self.device, self.workers, self.verbose = preset, device, workers, verbose
+        vars(self).update(dict.fromkeys(SETTINGS), **settings)
+
+    def fit(
+        self,
+        texts: Iterable[str],
+        labels: Any,
+        *,
+        dev: tuple[Iterable[str], Any] | None = None,
+        checkpoint: StrPath | None = None,
+        resume: bool = False,
+        tensorboard: StrPath | None = None,
+        distributed: bool = False,
+    ) -> "Classifier":
+        """Train, and keep the model that does best on the dev texts.
+
+        Args:
+            labels: a label for each text; or a list of labels for each; or a matrix of 0 and 1.
+            dev: texts and labels. Without them, some training texts are held out.
+            checkpoint: a file that keeps the run's state, for `resume` to continue from.
+            tensorboard: a folder for TensorBoard's logs.
+            distributed: share the work with the other processes that torchrun started.
+        """
+        given = given_settings(self.preset, {name: getattr(self, name) for name in SETTINGS})
+        if resume and checkpoint is None:
+            raise ValueError("resume=True needs the checkpoint file to resume from")
+        device = choose_device(self.device)
+        session = Session(
+            device,
+            Cluster.join(device) if distributed else Cluster(),
+            self._worker_count(),
+            (lambda message: print(message, file=sys.stderr)) if self.verbose else None,
+            None if tensorboard is None else Path(tensorboard),
+            None if checkpoint is None else Path(checkpoint),
+            resume,
+        )
+        self.model_ = fit(texts, labels, dev, given, self.preset is None, session)
+        return self
+
+    def predict(self, texts: Iterable[str]) -> Any:
+        """An array of labels; with several labels to a text, the form that `fit` was given."""
+        labels = self.fitted.labels
+        batches = self._logits(texts)
+        if labels.form == SETS:
+            return [row for logits in batches for row in labels.decide(logits)]
+        if labels.form == INDICATOR:
+            return np.concatenate([labels.chosen(logits) for logits in batches]).astype(int)
+        return labels.array[np.concatenate([logits.argmax(1) for logits in batches])]
+
+    def predict_logits(self, texts: Iterable[str]) -> NDArray[np.float32]:
+        """[texts, classes], in the order of `classes_`."""
+        return np.concatenate(list(self._logits(texts)))
+
+    def predict_proba(self, texts: Iterable[str]) -> NDArray[np.float32]:
+        """[texts, classes], in the order of `classes_`."""
+        return self.fitted.probabilities(torch.from_numpy(self.predict_logits(texts))).numpy()
+
+    def explain(self, texts: Iterable[str], label: Label | None = None) -> list[Explanation]:
+        """The phrases behind each text's likeliest label, or behind `label`."""
+        return explain(self.fitted, as_list(texts, "texts"), label)
+
+    def evaluate(self, texts: Iterable[str], labels: Any, report: Report | None = None) -> Report:
+        """Accuracy, F1 and the rest. Pass the last `report` to add a further batch to it."""
+        examples, _, _ = read_examples(texts, labels)
+        known = self.fitted.labels
+        report = report or Report(known)
+        predicted = (row for logits in self._logits(examples.texts) for row in known.decide(logits))
+        report.add(examples.labels, predicted)
+        return report
+
+    def score(self, texts: Iterable[str], labels: Any) -> float:
+        """The share of texts whose labels are all right."""
+        return self.evaluate(texts, labels).accuracy
+
+    def save(self, folder: StrPath) -> None:
+        """Write the model, replacing one that is there only once the new one is whole."""
+        storage.save(self.fitted, folder)
+
+    def export(self, folder: StrPath) -> list[Path]:
+        """Write model.onnx and vocabulary.json, and return their paths."""
+        return export_onnx(self.fitted, folder)
+
+    @property
+    def fitted(self) -> Model:
+        try:
+            return self.model_
+        except AttributeError:
+            raise NotFittedError("call fit first, or use fastcnn.load") from None
+
+    @property
+    def classes_(self) -> NDArray[Any]:
+        return self.fitted.labels.array
+
+    @property
+    def history_(self) -> list[dict[str, float]]:
+        """The step, epoch, losses and dev accuracy at each check."""
+        return self.fitted.history
+
+    def _logits(self, texts: Iterable[str]) -> Iterator[NDArray[np.float32]]:
+        return self.fitted.logits(as_list(texts, "texts"), self._worker_count())
+
+    def _worker_count(self) -> int:
+        if self.workers is not None and self.workers < 1:
+            raise ValueError(f"workers must be at least 1, not {self.workers}")
+        return self.workers or torch.get_num_threads()
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in (*_OWN_PARAMETERS, *SETTINGS)}
+
+    def set_params(self, **parameters: Any) -> "Classifier":
+        check_names({k: v for k, v in parameters.items() if k not in _OWN_PARAMETERS})
+        vars(self).update(parameters)
+        return self
+
+    def __sklearn_tags__(self) -> Any:
+        from sklearn.utils import ClassifierTags, InputTags, Tags, TargetTags
+
+        return Tags(
+            estimator_type="classifier",
+            target_tags=TargetTags(required=True),
+            classifier_tags=ClassifierTags(multi_label=True),
+            input_tags=InputTags(two_d_array=False, string=True),
+        )
+
+    def __repr__(self) -> str:
+        parameters = self.get_params().items()
+        shown = (f"{k}={v!r:.60}" for k, v in parameters if v is not None and v is not False)
+        return f"Classifier({', '.join(shown)})"
+
+
+def load(
+    folder: StrPath,
+    *,
+    tokenizer: Cut | None = None,
+    device: str | None = None,
+    workers: int | None = None,
+) -> Classifier:
+    """Open a saved model. `tokenizer` is needed only if the model was trained with a function."""
+    model = storage.load(folder, tokenizer)
+    model.device = choose_device(device)
+    model.network.to(model.device)
+    settings = {name: value for name, value in model.settings.items() if name in SETTINGS}
+    if (text := getattr(model.encoder, "tokenizer", None)) is not None:
+        settings |= {"stop_words": text.stop_words, "user_dictionary": text.dictionary}
+        settings["tokenizer"] = tokenizer or text.name
+    classifier = Classifier(device=device, workers=workers, **settings)
+    classifier.model_ = model
+    return classifier

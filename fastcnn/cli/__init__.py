@@ -1,0 +1,73 @@
+"""The `fastcnn` command."""
+
+import argparse
+import errno
+import io
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import NoReturn
+
+import torch
+
+import fastcnn
+from fastcnn.cli import demo, evaluate, explain, export, info, predict, train
+from fastcnn.cli.shared import say
+
+_COMMANDS = (train, evaluate, predict, explain, export, info, demo)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="fastcnn", description="Train and use convolutional text classifiers.")
+    parser.add_argument("--version", action="version", version=f"fastcnn {fastcnn.__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for module in _COMMANDS:
+        name = module.__name__.rpartition(".")[2]
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command.set_defaults(run=module.run)
+        if hasattr(module, "add_arguments"):
+            module.add_arguments(command)
+    return parser
+
+
+def _message(error: BaseException) -> str | None:
+    """One line for what the user can mend; None for a fault of fastcnn's own."""
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate" in str(error):
+        return "out of memory; use a smaller model, batch or vocabulary"
+    if isinstance(error, ValueError | OSError | ImportError):
+        return " ".join(str(error).split())
+    return None
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Piped output is data, so it is UTF-8 whatever the locale.
+        encoding = None if sys.stdout.isatty() else "utf-8"
+        sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
+    arguments = _parser().parse_args(argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *where, **more: say(f"fastcnn: {message}")
+            arguments.run(arguments)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        say("fastcnn: interrupted")
+        return 130
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno == errno.EPIPE:
+            # The reader has gone, as `head` does; spare it the flush at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141
+        if (message := _message(error)) is None:
+            raise
+        say(f"fastcnn: error: {message}")
+        return 1
+    return 0

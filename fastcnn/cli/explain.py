@@ -1,0 +1,45 @@
+"""Show the phrases behind each prediction."""
+
+import argparse
+import dataclasses
+import sys
+
+from fastcnn.cli import shared
+from fastcnn.pipeline.explain import Explanation
+from fastcnn.training.metrics import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    shared.add_input_arguments(parser)
+    parser.add_argument("--label", help="explain this label, not the likeliest")
+    parser.add_argument("--top", type=shared.positive, default=8, help="phrases shown (default: 8)")
+    parser.add_argument("--json", action="store_true", help="print JSON Lines, with every phrase")
+
+
+def describe(text: str, explanation: Explanation, top: int) -> str:
+    strongest = sorted(explanation.phrases, key=lambda phrase: -abs(phrase.contribution))
+    shown, rest = sorted(strongest[:top], key=lambda p: -p.contribution), strongest[top:]
+    terms = [(phrase.contribution, phrase.text or "(no text)") for phrase in shown]
+    if rest:
+        terms.append((sum(phrase.contribution for phrase in rest), f"({len(rest)} other phrases)"))
+    terms += [(explanation.bias, "(bias)"), (explanation.logit, "= logit")]
+    lines = [
+        text if len(text) <= 200 else f"{text[:200]}...",
+        f"  {explanation.label} ({explanation.probability:.1%})",
+        *(f"  {value:+8.3f}  {name}" for value, name in terms),
+    ]
+    return "\n".join(map(printable, lines))
+
+
+def run(arguments: argparse.Namespace) -> None:
+    classifier = shared.load_model(arguments)
+    label = shared.labels_by_name(classifier).get(arguments.label, arguments.label)
+    for texts in shared.input_batches(arguments, classifier):
+        for text in texts:
+            (explanation,) = classifier.explain([text], label)
+            if arguments.json:
+                record = {"text": text, **dataclasses.asdict(explanation)}
+                print(shared.json_line(record))
+            else:
+                print(describe(text, explanation, arguments.top), end="\n\n")
+        sys.stdout.flush()

@@ -1,0 +1,103 @@
+"""Train a classifier on a file, or on a folder of train, dev, test and class files."""
+
+import argparse
+import contextlib
+import os
+import tempfile
+import time
+from collections import deque
+from pathlib import Path
+
+from torch import distributed
+
+from fastcnn.classifier import Classifier
+from fastcnn.cli import shared
+from fastcnn.pipeline.storage import holds_model
+from fastcnn.text.dataset import find_files, label_set, read_training_file
+from fastcnn.training import checkpoint
+from fastcnn.training.recipe import PRESETS, SETTINGS, given_settings
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("data", metavar="DATA", help="a file or a folder; - is standard input")
+    add("--out", required=True, type=Path, metavar="DIR", help="the folder for the model")
+    add("--overwrite", action="store_true", help="replace the model in DIR once training ends")
+    add("--resume", action="store_true", help="continue the interrupted run in DIR")
+    add("--dev", metavar="FILE", help="chooses the best model (default: held out from DATA)")
+    add("--test", metavar="FILE", help="is scored once, at the end")
+    add("--classes", metavar="FILE", help="names for numbered classes, or none")
+    add("--preset", choices=list(PRESETS), help="a published network and recipe")
+    add("--tensorboard", metavar="DIR", help="write TensorBoard logs there")
+    add("--quiet", action="store_true", help="show no progress")
+    shared.add_machine_arguments(parser)
+    shared.add_read_arguments(parser)
+    group = parser.add_argument_group("settings", "chosen from the data or the preset if not given")
+    for name, setting in SETTINGS.items():
+        kind = setting["kind"]
+        group.add_argument(
+            f"--{name.replace('_', '-')}",
+            type=shared.tokenizer_option if name == "tokenizer" else kind.parse,
+            metavar="X",
+            help=f"{setting['help']} ({kind.wanted})",
+        )
+
+
+def _check_out(arguments: argparse.Namespace, state: Path) -> None:
+    """Fail now, rather than after the training."""
+    out = arguments.out
+    if holds_model(out) and not (arguments.overwrite or (arguments.resume and state.exists())):
+        raise ValueError(f"{out} already holds a model; pass --overwrite to replace it")
+    existing = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
+    try:
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(out)) from None
+
+
+def run(arguments: argparse.Namespace) -> None:
+    started = time.perf_counter()
+    is_first = os.environ.get("RANK", "0") == "0" or not distributed.is_torchelastic_launched()
+    say = shared.say if is_first and not arguments.quiet else lambda message: None
+    settings = {name: getattr(arguments, name) for name in SETTINGS}
+    given_settings(arguments.preset, settings)
+    state = arguments.out / checkpoint.FILE_NAME
+    if is_first:
+        _check_out(arguments, state)
+
+    options, files = shared.read_options(arguments), find_files(arguments.data)
+    files |= {role: path for role in ("dev", "test") if (path := getattr(arguments, role))}
+    rows, source = read_training_file(files["train"], options, arguments.classes, say)
+    labels, dev = label_set(rows), None
+    if "dev" in files:
+        reader = source.reader(files["dev"], options, labels)
+        dev_rows = list(source.named(reader))
+        say(f"{reader}; {len(dev_rows):,} rows")
+        dev = [row.text for row in dev_rows], [row.label for row in dev_rows]
+    if "test" in files:
+        deque(source.reader(files["test"], options, labels), maxlen=0)  # finds bad rows now
+
+    machine = {"device": arguments.device, "workers": arguments.workers}
+    classifier = Classifier(arguments.preset, verbose=not arguments.quiet, **machine, **settings)
+    with contextlib.ExitStack() as cleanup:
+        if is_shared := distributed.is_torchelastic_launched():
+            cleanup.callback(
+                lambda: distributed.is_initialized() and distributed.destroy_process_group()
+            )
+        classifier.fit(
+            [row.text for row in rows],
+            [row.label for row in rows],
+            dev=dev,
+            checkpoint=state,
+            resume=arguments.resume,
+            tensorboard=arguments.tensorboard,
+            distributed=is_shared,
+        )
+    if not is_first:
+        return
+    classifier.fitted.source = source
+    classifier.save(arguments.out)
+    state.unlink(missing_ok=True)
+    say(f"Saved the model to {arguments.out} after {time.perf_counter() - started:.1f} s")
+    if "test" in files:
+        print(f"Test: {shared.evaluate_file(classifier, files['test'], options)}")

@@ -1,0 +1,1 @@
+"""A trained classifier: its labels, network, saved form, explanations and export."""

@@ -1,0 +1,116 @@
+"""The user's labels, to and from class numbers."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastcnn.text.vocabulary import Ragged
+
+Label = str | int | float | bool
+
+SINGLE = "single"  # one label for each text
+SETS = "sets"  # a list of labels for each text
+INDICATOR = "indicator"  # a matrix of 0 and 1, as in scikit-learn
+_COLLECTIONS = (list, tuple, set, frozenset, np.ndarray)
+
+
+def as_list(values: Any, what: str) -> list[Any]:
+    """Python values from a list, an array, a tensor or a pandas column."""
+    if isinstance(values, list):
+        return values
+    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+        raise TypeError(f"{what} must be a list, not one {type(values).__name__}")
+    if hasattr(values, "columns"):
+        raise TypeError(f"{what} must be one column, not a whole data frame")
+    return values.tolist() if hasattr(values, "tolist") else list(values)
+
+
+def _plain(label: Any) -> Label:
+    label = label.item() if isinstance(label, np.generic) else label
+    if not isinstance(label, Label) or label != label:
+        raise ValueError(f"a label must be a string or a number, not {label!r}")
+    return label
+
+
+def label_set(row: Any) -> list[Label]:
+    """The labels of one text, whether it came with one or with a collection."""
+    return list(dict.fromkeys(map(_plain, row if isinstance(row, _COLLECTIONS) else [row])))
+
+
+def label_rows(labels: Any) -> tuple[list[list[Label]], str, int]:
+    """Each text's labels, the form they came in, and the width of an indicator matrix."""
+    if hasattr(labels, "toarray"):
+        labels = labels.toarray()
+    if getattr(labels, "ndim", 1) == 2:
+        matrix = np.asarray(labels)
+        if matrix.shape[1] == 1:
+            return label_rows(matrix[:, 0])
+        if not np.isin(matrix, (0, 1)).all():
+            raise ValueError("a matrix of labels must hold only 0 and 1")
+        return [np.flatnonzero(row).tolist() for row in matrix], INDICATOR, matrix.shape[1]
+    rows = as_list(labels, "labels")
+    is_multi = any(isinstance(row, _COLLECTIONS) for row in rows)
+    sets = [label_set(row) for row in rows]
+    # [[0, 1, 0], [1, 0, 1]] repeats values, which lists of labels would not.
+    if is_multi and all(isinstance(row, list | tuple | np.ndarray) for row in rows):
+        is_binary = all(set(found) <= {0, 1} for found in sets)
+        repeats = any(len(found) < len(row) for found, row in zip(sets, rows, strict=True))
+        if is_binary and repeats and len(set(map(len, rows))) == 1:
+            return label_rows(np.array(rows))
+    return sets, SETS if is_multi else SINGLE, 0
+
+
+@dataclass(frozen=True)
+class Labels:
+    """The classes in the order of the network's outputs."""
+
+    classes: list[Label]
+    form: str = SINGLE
+    may_be_empty: bool = False  # some training text had no label
+
+    @classmethod
+    def of(cls, rows: Sequence[list[Label]], form: str, width: int) -> "Labels":
+        found = range(width) if form == INDICATOR else {label for row in rows for label in row}
+        try:
+            classes: list[Label] = sorted(found)
+        except TypeError:
+            raise ValueError("the labels mix strings and numbers; use one kind") from None
+        may_be_empty = not all(rows)
+        if len(classes) + may_be_empty < 2:
+            found_text = f"only {classes[0]!r}" if classes else "none"
+            raise ValueError(f"training needs at least two classes, but there is {found_text}")
+        return cls(classes, form, may_be_empty)
+
+    @property
+    def is_multi(self) -> bool:
+        return self.form != SINGLE
+
+    @cached_property
+    def index(self) -> dict[Label, int]:
+        return {label: index for index, label in enumerate(self.classes)}
+
+    @cached_property
+    def array(self) -> NDArray[Any]:
+        # Objects, so that a million predictions share their strings and print as plain ones.
+        return np.array(self.classes, object if isinstance(self.classes[0], str) else None)
+
+    def encode(self, rows: Sequence[list[Label]]) -> Ragged:
+        ids = [self.index[label] for row in rows for label in row]
+        return Ragged(np.array(ids, np.int32), np.array([len(row) for row in rows], np.int32))
+
+    def chosen(self, logits: NDArray[np.float32]) -> NDArray[np.bool_]:
+        """For several labels: those over 0.5, or the likeliest if a text always has one."""
+        chosen = logits > 0
+        if not self.may_be_empty:
+            chosen[np.arange(len(logits)), logits.argmax(1)] = True
+        return chosen
+
+    def decide(self, logits: NDArray[np.float32]) -> list[list[Label]]:
+        """Each text's predicted labels, as a list even where there is one."""
+        if not self.is_multi:
+            return self.array[logits.argmax(1)[:, None]].tolist()
+        return [self.array[row].tolist() for row in self.chosen(logits)]

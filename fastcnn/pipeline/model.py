@@ -1,0 +1,123 @@
+"""A trained network with everything that turns a text into a label."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from fastcnn.frozen import freeze
+from fastcnn.modules.charfcn import LRNCharFCN
+from fastcnn.modules.textcnn import TextCNN
+from fastcnn.pipeline.labels import Labels
+from fastcnn.text.alphabet import CharEncoder
+from fastcnn.text.dataset import Source
+from fastcnn.text.vocabulary import Ragged, Vocabulary
+
+TEXTCNN = "textcnn"
+_CHARACTER_FAMILIES: dict[str, dict[str, Any]] = {
+    "lrn-charfcn": {},
+    "lrn-charfcn-large": {"large": True},
+    "lrn-charcnn": {"head": "dense"},
+    "charcnn": {"head": "dense", "lrn": False},
+}
+FAMILIES = (TEXTCNN, *_CHARACTER_FAMILIES)
+
+_TEXTS_PER_CHUNK = 16384  # tokenised at once: enough to be worth starting jieba's workers
+_POSITIONS_PER_BATCH = 1 << 17
+
+
+def build_network(architecture: dict[str, Any], weights: dict[str, Tensor] | None = None) -> Any:
+    """The network that `architecture` describes: newly initialised, or holding `weights`."""
+    options = dict(architecture)
+    family = options.pop("family")
+    kind = TextCNN if family == TEXTCNN else LRNCharFCN
+    options |= {} if family == TEXTCNN else _CHARACTER_FAMILIES[family]
+    if weights is None:
+        return kind(**options)
+    if family == TEXTCNN:
+        options["pretrained"] = weights["embedding.weight"]  # spares drawing a random table
+    with torch.random.fork_rng(devices=[]):
+        network = kind(**options)
+    network.load_state_dict(weights)
+    return network.eval().requires_grad_(False)
+
+
+def padding_margin(architecture: dict[str, Any]) -> int:
+    """The padding after a text beyond which more changes nothing."""
+    if architecture["family"] == TEXTCNN:
+        return max(architecture["kernel_sizes"])
+    return architecture["length"]
+
+
+def encode_characters(encoder: CharEncoder, texts: Sequence[str]) -> Ragged:
+    """The ids of each text without its blank tail."""
+    parts = []
+    for start in range(0, max(len(texts), 1), 1024):
+        ids = encoder.encode(texts[start : start + 1024], torch.int32).numpy()
+        live = np.logical_or.accumulate(ids[:, ::-1] != 0, axis=1)[:, ::-1]
+        parts.append((ids[live], live.sum(1, dtype=np.int32)))
+    return Ragged(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def padded_batches(texts: Ragged, max_length: int, margin: int) -> Iterator[tuple[slice, Tensor]]:
+    """Consecutive rows and their ids, in batches of bounded size."""
+    width = min(int(texts.lengths.max(initial=0)) + margin, max_length)
+    step = _POSITIONS_PER_BATCH // width + 1
+    for start in range(0, len(texts), step):
+        rows = slice(start, start + step)
+        batch = texts if step >= len(texts) else texts.part(rows)
+        yield rows, torch.from_numpy(batch.padded(max_length, margin))
+
+
+@dataclass
+class Model:
+    encoder: Vocabulary | CharEncoder
+    max_length: int
+    architecture: dict[str, Any]
+    network: nn.Module
+    labels: Labels
+    settings: dict[str, Any]
+    history: list[dict[str, float]]
+    source: Source = field(default_factory=Source)
+    device: torch.device = field(default=torch.device("cpu"))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_frozen"}
+
+    @cached_property
+    def margin(self) -> int:
+        return padding_margin(self.architecture)
+
+    @cached_property
+    def _frozen(self) -> Callable[[Tensor], Tensor]:
+        counts = self.encoder.commonness() if isinstance(self.encoder, Vocabulary) else None
+        return freeze(
+            self.network, token_counts=None if counts is None else torch.from_numpy(counts)
+        )
+
+    def batches(self, texts: Sequence[str], workers: int = 1) -> Iterator[tuple[slice, Tensor]]:
+        """Consecutive rows of `texts`, with their ids on the network's device."""
+        for start in range(0, len(texts), _TEXTS_PER_CHUNK):
+            chunk = texts[start : start + _TEXTS_PER_CHUNK]
+            if isinstance(self.encoder, Vocabulary):
+                encoded = self.encoder.encode(chunk, self.max_length, workers)
+            else:
+                encoded = encode_characters(self.encoder, chunk)
+            for rows, ids in padded_batches(encoded, self.max_length, self.margin):
+                first = start + rows.start
+                yield slice(first, first + len(ids)), ids.to(self.device)
+
+    def logits(self, texts: Sequence[str], workers: int = 1) -> Iterator[NDArray[np.float32]]:
+        """The logits of `texts`, a batch at a time and at least once."""
+        if not texts:
+            yield np.empty((0, len(self.labels.classes)), np.float32)
+        for _, ids in self.batches(texts, workers):
+            yield self._frozen(ids).cpu().numpy()
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid() if self.labels.is_multi else logits.softmax(1)

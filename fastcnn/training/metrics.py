@@ -1,0 +1,140 @@
+"""Accuracy, precision, recall, F1 and the confusion matrix, counted a batch at a time."""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from fastcnn.pipeline.labels import Label, Labels
+
+MAX_PRINTED_MATRIX = 20  # classes
+MAX_MATRIX = 2000
+
+
+def _rates(correct: int, predicted: int, support: int) -> dict[str, float]:
+    return {
+        "precision": correct / predicted if predicted else 0.0,
+        "recall": correct / support if support else 0.0,
+        "f1": 2 * correct / (predicted + support) if correct else 0.0,
+    }
+
+
+def printable(text: object) -> str:
+    """`text` on one line, without the control characters that would steer a terminal."""
+    return "".join(" " if unicodedata.category(c) == "Cc" else c for c in str(text))
+
+
+def _width(text: str) -> int:
+    return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
+
+
+def _table(rows: Sequence[Sequence[object]]) -> list[str]:
+    """Aligned columns, counting a Chinese character as two cells."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+    lines = []
+    for row in cells:
+        gaps = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)]
+        rest = (gap + cell for gap, cell in zip(gaps[1:], row[1:], strict=True))
+        lines.append("  ".join([row[0] + gaps[0], *rest]))
+    return lines
+
+
+class Report:
+    """How predictions compare with the truth. `str` gives tables, `to_dict` plain data.
+
+    With several labels to a text, accuracy counts the texts whose labels are all right.
+    """
+
+    def __init__(self, labels: Labels) -> None:
+        self._labels = labels
+        self.rows = 0
+        self._exact = 0
+        self._support: Counter[Label] = Counter()
+        self._predicted: Counter[Label] = Counter()
+        self._correct: Counter[Label] = Counter()
+        self._pairs: Counter[tuple[Label, Label]] = Counter()
+
+    def add(self, truths: Iterable[list[Label]], predictions: Iterable[list[Label]]) -> None:
+        cases = Counter(zip(map(tuple, truths), map(tuple, predictions), strict=True))
+        for (truth, predicted), count in cases.items():
+            if len(truth) != 1 and not self._labels.is_multi:
+                raise ValueError(f"the model gives each text one label, but one has {list(truth)}")
+            self.rows += count
+            self._exact += count * (set(truth) == set(predicted))
+            self._support.update(dict.fromkeys(truth, count))
+            self._predicted.update(dict.fromkeys(predicted, count))
+            self._correct.update(dict.fromkeys(set(truth) & set(predicted), count))
+            if not self._labels.is_multi:
+                self._pairs[truth[0], predicted[0]] += count
+
+    @property
+    def accuracy(self) -> float:
+        return self._exact / self.rows if self.rows else 0.0
+
+    @property
+    def unseen(self) -> list[Label]:
+        """True labels that the model was not trained on. Their texts count as errors."""
+        return [label for label in self._support if label not in self._labels.index]
+
+    @property
+    def classes(self) -> list[Label]:
+        return self._labels.classes + self.unseen
+
+    def per_class(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "label": label,
+                **_rates(self._correct[label], self._predicted[label], self._support[label]),
+                "support": self._support[label],
+            }
+            for label in self.classes
+        ]
+
+    def micro(self) -> dict[str, float]:
+        return _rates(self._correct.total(), self._predicted.total(), self._support.total())
+
+    def macro(self) -> dict[str, float]:
+        """The mean over the classes that occur, in the truth or in the predictions."""
+        rows = [row for row in self.per_class() if row["support"] or self._predicted[row["label"]]]
+        return {
+            name: sum(row[name] for row in rows) / max(len(rows), 1)
+            for name in ("precision", "recall", "f1")
+        }
+
+    def confusion_matrix(self) -> list[list[int]] | None:
+        """True classes down, predicted across; None with several labels or over 2,000 classes."""
+        classes = self.classes
+        if self._labels.is_multi or len(classes) > MAX_MATRIX:
+            return None
+        return [[self._pairs[truth, predicted] for predicted in classes] for truth in classes]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "rows": self.rows,
+            "accuracy": self.accuracy,
+            "macro": self.macro(),
+            "micro": self.micro(),
+            "classes": self.per_class(),
+            "unseen_labels": self.unseen,
+            "confusion_matrix": self.confusion_matrix(),
+        }
+
+    def summary(self) -> str:
+        micro = f", micro F1 {self.micro()['f1']:.2%}" if self._labels.is_multi else ""
+        macro = self.macro()["f1"]
+        return f"accuracy {self.accuracy:.2%}{micro}, macro F1 {macro:.2%} on {self.rows:,} rows"
+
+    def __str__(self) -> str:
+        names = ("precision", "recall", "f1")
+        rows = [*self.per_class(), {"label": "(macro)", **self.macro(), "support": ""}]
+        table = [[r["label"], *(f"{r[name]:.2%}" for name in names), r["support"]] for r in rows]
+        lines = [self.summary(), "", *_table([["label", *names, "support"], *table])]
+        if len(self.classes) <= MAX_PRINTED_MATRIX and (matrix := self.confusion_matrix()):
+            numbered = enumerate(zip(self.classes, matrix, strict=True), 1)
+            body = [[f"{number} {label}", *counts] for number, (label, counts) in numbered]
+            lines += ["", *_table([["true \\ predicted", *range(1, len(matrix) + 1)], *body])]
+        if self.unseen:
+            unseen = ", ".join(map(repr, self.unseen[:20]))
+            lines += ["", f"Labels not seen in training, counted as errors: {unseen}"]
+        return "\n".join(lines)

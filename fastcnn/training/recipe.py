@@ -1,0 +1,231 @@
+"""Every setting of a training run, the presets, and the rules that choose a default recipe."""
+
+# ruff: noqa: RUF009 (the helpers below return dataclasses.field)
+
+import dataclasses
+import difflib
+import math
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from fastcnn.pipeline.model import FAMILIES, TEXTCNN
+from fastcnn.text.pinyin import STYLES
+from fastcnn.text.tokenizer import NAMES
+
+
+@dataclass(frozen=True)
+class Kind:
+    """The values that a setting takes, and how to read one from a command line."""
+
+    wanted: str
+    accepts: Callable[[Any], bool]
+    parse: Callable[[str], Any] = str
+
+
+def _whole(low: int, high: int) -> Kind:
+    def accepts(value: Any) -> bool:
+        return isinstance(value, numbers.Integral) and low <= int(value) <= high
+
+    return Kind(f"a whole number from {low} to {high:,}", accepts, int)
+
+
+def _real(wanted: str, test: Callable[[Any], bool]) -> Kind:
+    return Kind(wanted, lambda value: isinstance(value, numbers.Real) and test(value), float)
+
+
+def _several(kind: Kind) -> Kind:
+    def accepts(value: Any) -> bool:
+        values = value if isinstance(value, Sequence) else [value]
+        return len(values) > 0 and all(map(kind.accepts, values))
+
+    return Kind(f"one or more of: {kind.wanted}", accepts, lambda s: tuple(map(int, s.split(","))))
+
+
+def _one_of(*choices: str) -> Kind:
+    return Kind(f"one of {', '.join(choices)}", lambda value: value in choices)
+
+
+def _parse_weights(text: str) -> Any:
+    pairs = (entry.rpartition("=") for entry in text.split(","))
+    return text if text == "balanced" else {label: float(weight) for label, _, weight in pairs}
+
+
+_COUNT, _COUNT_OR_0 = _whole(1, 10**9), _whole(0, 10**9)
+_SHARE = _real("at least 0 and below 1", lambda value: 0 <= value < 1)
+_RATE = _real("a number above 0", lambda value: 0 < value < math.inf)
+_AMOUNT = _real("a number from 0", lambda value: 0 <= value < math.inf)
+_FILE = Kind("a file's path", lambda value: isinstance(value, str) or hasattr(value, "__fspath__"))
+_FILE_OR_LIST = Kind(
+    "a file's path or a list of strings",
+    lambda value: (
+        _FILE.accepts(value)
+        or (isinstance(value, Sequence | set | frozenset) and set(map(type, value)) <= {str})
+    ),
+)
+_TOKENIZER = Kind(f"one of {', '.join(NAMES)}, or a function", lambda v: v in NAMES or callable(v))
+_WEIGHTS = Kind(
+    '"balanced", or a weight from 0 for some labels (label=2,other=0.5)',
+    lambda v: v == "balanced" or (isinstance(v, Mapping) and all(map(_AMOUNT.accepts, v.values()))),
+    _parse_weights,
+)
+
+
+def _setting(default: Any, kind: Kind, help: str, only: str | None = None) -> Any:
+    return field(default=default, metadata={"kind": kind, "help": help, "only": only})
+
+
+def _textcnn(default: Any, kind: Kind, help: str) -> Any:
+    return _setting(default, kind, help, TEXTCNN)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A run's settings. The defaults here are the plain ones that the presets start from."""
+
+    model: str = _setting(TEXTCNN, _one_of(*FAMILIES), "the network")
+    tokenizer: Any = _textcnn(
+        None, _TOKENIZER, "how texts are split; the default follows the script"
+    )
+    stop_words: Any = _textcnn((), _FILE_OR_LIST, "tokens to drop, one to a line")
+    user_dictionary: Any = _textcnn((), _FILE_OR_LIST, "a jieba user dictionary")
+    pinyin: str | None = _setting(None, _one_of(*STYLES), "a character model's spelling", "char")
+    max_length: int = _setting(2048, _whole(1, 100_000), "tokens read from each text")
+    min_count: int = _textcnn(1, _COUNT, "rarer tokens are unknown")
+    max_tokens: int = _textcnn(500_000, _COUNT, "the most tokens in the vocabulary")
+    max_pairs: int = _textcnn(0, _COUNT_OR_0, "the most pairs of tokens given their own ids")
+    pair_min_count: int = _textcnn(2, _COUNT, "rarer pairs get no id")
+    vectors: Any = _textcnn(None, _FILE, "pretrained vectors: word2vec text, or .npz")
+    vector_words: Any = _textcnn(None, _FILE, "the words of an .npz's rows, one to a line")
+    embedding: str = _textcnn("tuned", _one_of("tuned", "frozen", "two-channel"), "what learns")
+    embed_dim: int = _textcnn(300, _whole(1, 8192), "the width of a token's vector")
+    kernel_sizes: Any = _textcnn((3, 4, 5), _several(_whole(1, 64)), "the filters' widths")
+    num_filters: Any = _textcnn(100, _several(_whole(1, 16384)), "filters of each width")
+    padding: int = _textcnn(0, _whole(0, 63), "how far a filter may overhang a text's start")
+    init: str = _textcnn("torch", _one_of("torch", "small", "xavier", "kim"), "the first weights")
+
+    epochs: int = _setting(20, _COUNT, "the most passes over the data")
+    batch_size: int = _setting(50, _COUNT, "rows in a step, over all processes")
+    optimizer: str = _setting("adam", _one_of("adam", "adamw", "adadelta"), "the optimizer")
+    learning_rate: float = _setting(1e-3, _RATE, "the optimizer's rate")
+    embedding_learning_rate: float = _textcnn(0.05, _RATE, "with adamw, the table's Adagrad rate")
+    schedule: str = _setting(
+        "constant", _one_of("constant", "linear"), "linear warms up, then decays"
+    )
+    epoch_decay: float = _setting(1.0, _RATE, "the rate's factor after each epoch")
+    dropout: float = _setting(0.5, _SHARE, "the share of features dropped")
+    token_dropout: float = _textcnn(0.0, _SHARE, "the share of tokens blanked")
+    pair_dropout: float = _textcnn(0.0, _SHARE, "the share of pairs read as their first token")
+    crop: int = _textcnn(0, _COUNT_OR_0, "train on random stretches of this many tokens")
+    label_smoothing: float = _setting(0.0, _SHARE, "label smoothing")
+    adversarial: float = _textcnn(0.0, _AMOUNT, "the size of an adversarial step on the vectors")
+    max_norm: float = _textcnn(0.0, _AMOUNT, "a cap on the L2 norm of the classifier's rows")
+    class_weight: Any = _setting(None, _WEIGHTS, "weights of the classes in the loss")
+
+    dev_fraction: float = _setting(0.1, _SHARE, "the share held out when there is no dev set")
+    check_every: int = _setting(0, _COUNT_OR_0, "steps between dev checks; 0 is each epoch")
+    patience: int = _setting(0, _COUNT_OR_0, "stop after this many checks with no gain; 0 never")
+    select: str = _setting("loss", _one_of("loss", "accuracy"), "what the best model is best at")
+    seed: int = _setting(0, _whole(0, 2**32 - 1), "the seed of everything random")
+
+    def as_record(self) -> dict[str, Any]:
+        """The settings that are plain data. A model keeps the contents of the files itself."""
+        files = ("stop_words", "user_dictionary", "vectors", "vector_words")
+        record = {name: getattr(self, name) for name in SETTINGS if name not in files}
+        if isinstance(self.class_weight, Mapping):
+            record["class_weight"] = None
+        if callable(self.tokenizer):
+            record["tokenizer"] = None
+        family = TEXTCNN if self.model == TEXTCNN else "char"
+        return {k: v for k, v in record.items() if SETTINGS[k]["only"] in (None, family)}
+
+
+SETTINGS = {setting.name: setting.metadata for setting in dataclasses.fields(Recipe)}
+
+_CHINESE_STOP_WORDS = (
+    *"的了和与及或是在也都就而且但把被让给对从向于之其这那吗呢吧啊呀着过得地",
+    *'，。、；：？！“”‘’（）《》【】…—·"-',
+)
+_WIDE = {"kernel_sizes": (2, 3, 4), "num_filters": 256, "check_every": 100, "patience": 10}
+PRESETS: dict[str, dict[str, Any]] = {
+    "thucnews": {**_WIDE, "tokenizer": "char", "max_length": 32, "batch_size": 128},
+    "cnews": {
+        **_WIDE,
+        **{"tokenizer": "jieba", "max_length": 256, "max_tokens": 100_000, "init": "xavier"},
+        **{"batch_size": 32, "learning_rate": 1e-5, "epoch_decay": 0.9, "dropout": 0.4},
+    },
+    "headlines": {
+        **{"tokenizer": "jieba", "stop_words": _CHINESE_STOP_WORDS, "max_length": 75},
+        **{"embed_dim": 150, "learning_rate": 5e-5, "epochs": 5},
+    },
+    "kim": {
+        **{"tokenizer": "english", "padding": 4, "init": "kim", "max_norm": 3.0, "epochs": 25},
+        **{"optimizer": "adadelta", "learning_rate": 1.0, "select": "accuracy", "patience": 8},
+    },
+}
+_CHARACTER_MODEL = {
+    **{"max_length": 1014, "batch_size": 128, "epochs": 5, "learning_rate": 5e-4},
+    **{"schedule": "linear", "patience": 3, "dev_fraction": 0.05},
+}
+
+
+def check_names(settings: Mapping[str, Any]) -> None:
+    for name in settings:
+        if name not in SETTINGS:
+            close = difflib.get_close_matches(name, SETTINGS, 1)
+            raise TypeError(
+                f"there is no setting {name!r}" + "".join(f"; try {c!r}" for c in close)
+            )
+
+
+def _plain(value: Any) -> Any:
+    """Python's own numbers in place of NumPy's, as a parameter search hands over."""
+    if isinstance(value, list | tuple):
+        return tuple(map(_plain, value))
+    return value.item() if hasattr(value, "item") else value
+
+
+def given_settings(preset: str | None, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that the user chose, by name or through the preset, checked."""
+    if preset is not None and preset not in PRESETS:
+        raise ValueError(f"preset must be one of {', '.join(PRESETS)}, not {preset!r}")
+    given = {name: _plain(value) for name, value in settings.items() if value is not None}
+    for name, value in given.items():
+        if not (kind := SETTINGS[name]["kind"]).accepts(value):
+            raise ValueError(f"{name} must be {kind.wanted}, not {value!r}")
+    model = given.get("model", TEXTCNN)
+    if preset and model != TEXTCNN:
+        raise ValueError(f"the presets are TextCNNs, so {preset!r} cannot be a {model}")
+    for name in given:
+        if (only := SETTINGS[name]["only"]) and (only == TEXTCNN) != (model == TEXTCNN):
+            raise ValueError(f"{name} does not apply to the model {model}")
+    for name in ("embedding", "vector_words"):
+        if given.get(name, "tuned") != "tuned" and "vectors" not in given:
+            raise ValueError(f"{name}={given[name]!r} needs pretrained vectors")
+    if isinstance(given.get("kernel_sizes"), int):
+        given["kernel_sizes"] = (given["kernel_sizes"],)
+    if isinstance(given.get("num_filters"), tuple) and len(given["num_filters"]) == 1:
+        (given["num_filters"],) = given["num_filters"]
+    return {
+        **(PRESETS[preset] if preset else {} if model == TEXTCNN else _CHARACTER_MODEL),
+        **given,
+    }
+
+
+def default_dev_fraction(rows: int) -> float:
+    return min(0.05, 2000 / rows)
+
+
+def default_settings(rows: int, mean_length: float, is_multi: bool) -> dict[str, Any]:
+    """The recipe for `rows` training texts of `mean_length` tokens. See docs/accuracy.md."""
+    return {
+        **{"init": "small", "embed_dim": 128, "kernel_sizes": (1, 2, 3), "padding": 1},
+        **{"optimizer": "adamw", "schedule": "linear", "learning_rate": 3e-3, "patience": 5},
+        **{"max_pairs": 100_000, "pair_dropout": 0.3, "token_dropout": 0.1, "dropout": 0.3},
+        "label_smoothing": 0.1,
+        "num_filters": 128,
+        "epochs": 5,
+        "batch_size": 64,
+        "adversarial": 0.5,
+    }
