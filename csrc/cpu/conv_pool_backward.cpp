@@ -104,7 +104,7 @@ class Backward {
           if (group == 0) std::fill_n(row, dim, T(0));
           for (int32_t at = std::exchange(head[slot], -1); at >= 0; at = next[at]) {
             const int32_t b = at / static_cast<int32_t>(length), *end = &ends[at + b];
-            kernels_.add_terms(terms.as<Term<T>>() + b * taps_ + end[0], end[1] - end[0], dim, row);
+            kernels_.add_terms(terms.as<Term<T>>() + b * taps_ + end[0], end[1] - end[0], 0, dim, row);
           }
         }
       });
@@ -156,7 +156,7 @@ class Backward {
           }
         }
         for (int64_t tap = 0; found && tap < width; ++tap) {
-          kernels_.add_terms(terms + tap * most, std::exchange(counts[tap], 0), dim,
+          kernels_.add_terms(terms + tap * most, std::exchange(counts[tap], 0), 0, dim,
                              sums + f * size + tap * dim);
         }
       }

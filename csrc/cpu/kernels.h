@@ -87,8 +87,8 @@ struct Kernels {
   void (*project)(const T* const* rows, int64_t count, int64_t dim, const T* panel, int64_t columns,
                   T* out);
   void (*pool)(const PoolJob<T>& job);
-  // out += the sum of the scaled rows.
-  void (*add_terms)(const Term<T>* terms, int64_t count, int64_t dim, T* out);
+  // out += the sum of the scaled rows, each read from `offset` on.
+  void (*add_terms)(const Term<T>* terms, int64_t count, int64_t offset, int64_t dim, T* out);
   void (*widen)(const void* from, Storage storage, int64_t count, T* to);
   void (*narrow)(const T* from, int64_t count, Storage storage, void* to);
   void (*lrn_forward)(const LrnJob<T>& job, const T* x, T* y);

@@ -10,6 +10,15 @@
 
 namespace fastcnn {
 
+inline void check_ids(const int64_t* ids, int64_t count, int64_t rows) {
+  for (int64_t i = 0; i < count; ++i) {
+    if (static_cast<uint64_t>(ids[i]) >= static_cast<uint64_t>(rows)) {
+      throw std::out_of_range("id " + std::to_string(ids[i]) + " is outside the table's " +
+                              std::to_string(rows) + " rows");
+    }
+  }
+}
+
 // A float input [B, L, D] is a table of B * L rows, read in order.
 struct Texts {
   const int64_t* ids;
@@ -33,12 +42,7 @@ struct Texts {
     if (length > 1 << 30) {  // windows are numbered in int32
       throw std::length_error("a text of " + std::to_string(length) + " positions is over 2^30");
     }
-    for (int64_t i = 0, end = ids ? batch * length : 0; i < end; ++i) {
-      if (static_cast<uint64_t>(ids[i]) >= static_cast<uint64_t>(rows)) {
-        throw std::out_of_range("id " + std::to_string(ids[i]) + " is outside the table's " +
-                                std::to_string(rows) + " rows");
-      }
-    }
+    if (ids) check_ids(ids, batch * length, rows);
     for (int64_t b = 0; lengths && b < batch; ++b) {
       if (lengths[b] < 0) {
         throw std::invalid_argument("lengths holds the negative value " + std::to_string(lengths[b]));

@@ -25,6 +25,11 @@ def why_not(device_type: str, dtype: torch.dtype) -> str | None:
     return _failure if device_type == "cpu" else f"it takes CPU tensors, not {device_type} ones"
 
 
+def call(op: str, *arguments: Any) -> Any:
+    """Run a compiled operator at the current instruction-set level."""
+    return getattr(_ops, op).default(LEVELS.index(level), *arguments)
+
+
 def _wide(tensor: Tensor) -> Tensor:
     """The kernels compute in float32 or float64."""
     return tensor if tensor.itemsize >= 4 else tensor.float()
@@ -51,8 +56,7 @@ def conv_pool_forward(
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
     weights, biases = [_wide(w) for w in weights], [_wide(b) for b in biases]
-    features, windows = _ops.conv_pool_forward.default(
-        LEVELS.index(level), ids, table, static_table, weights, biases, lengths, padding
+    features, windows = call("conv_pool_forward", ids, table, static_table, weights, biases, lengths, padding
     )
     return features.to(dtype), windows
 
@@ -78,8 +82,7 @@ def conv_pool_backward(
     filter_grads = [torch.empty_like(w) if asked else w.new_empty(0) for w, asked in pairs]
     filter_grads.append(grad.new_empty(grad.shape[1] if bias_grads else 0))
     inputs = (grad, windows, ids, table, static_table, wide_weights, padding, padding_idx)
-    rows, values = _ops.conv_pool_backward.default(
-        LEVELS.index(level), *inputs, compact, dense, filter_grads
+    rows, values = call("conv_pool_backward", *inputs, compact, dense, filter_grads
     )
 
     grads = [] if dense is None else [dense]
@@ -101,7 +104,7 @@ class _Tabulated:
         return sum(tensor.nbytes for tensor in self.tensors if tensor is not None)
 
     def __call__(self, ids: Tensor, lengths: Tensor | None) -> Tensor:
-        return _ops.frozen_forward.default(LEVELS.index(level), ids, lengths, *self.tensors)
+        return call("frozen_forward", ids, lengths, *self.tensors)
 
 
 def tabulate(network: Network, order: Tensor, memory_budget: int, dtype: torch.dtype) -> _Tabulated:
@@ -117,7 +120,7 @@ def tabulate(network: Network, order: Tensor, memory_budget: int, dtype: torch.d
     projections = table.new_empty(len(ids) + 2, row_size, dtype=dtype)
     projections[-1] = 0
     parameters = (table, weights, biases, class_weight, class_bias)
-    packed = _ops.frozen_tabulate(LEVELS.index(level), sizes, ids[None], *parameters, projections)
+    packed = call("frozen_tabulate", sizes, ids[None], *parameters, projections)
     filters = None
     if len(ids) == len(table):
         table = table.new_empty(len(table), 0)  # only its length is still needed
@@ -128,13 +131,13 @@ def tabulate(network: Network, order: Tensor, memory_budget: int, dtype: torch.d
 
 
 def lrn_forward(x: Tensor, *options: Any) -> Tensor:
-    return _ops.lrn_forward.default(LEVELS.index(level), x, *options)
+    return call("lrn_forward", x, *options)
 
 
 def lrn_backward(grad: Tensor, x: Tensor, *options: Any) -> Tensor:
-    return _ops.lrn_backward.default(LEVELS.index(level), grad, x, *options)
+    return call("lrn_backward", grad, x, *options)
 
 
 def adam_rows(*arguments: Any) -> None:
     *tensors, marks, step = arguments
-    _ops.adam_rows.default(LEVELS.index(level), *tensors, *marks, step)
+    call("adam_rows", *tensors, *marks, step)

@@ -11,6 +11,7 @@ from fastcnn import backends, reference
 from fastcnn.functional import relu_pool_lrn
 from fastcnn.modules.layers import call_obstacle, find_obstacle, warn_unfused
 from fastcnn.modules.strip import plan_strips
+from fastcnn.ops.char_conv import convolve, look_up
 
 
 class LRNCharFCN(reference.LRNCharFCN):
@@ -41,8 +42,8 @@ class LRNCharFCN(reference.LRNCharFCN):
 
     def _block(self, index: int, x: Tensor) -> Tensor:
         """One convolution with its ReLU, pool and LRN, from ids [N, L] or [N, L, C] to [N, L', C']."""
-        conv = self.convs[index]
-        scores = _convolve(x, conv) if index else _look_up(x, conv)
+        conv: Any = self.convs[index]
+        scores = (convolve if index else look_up)(x, conv.weight, conv.bias).transpose(1, 2)
         constants: Any = self.lrn_constants
         return relu_pool_lrn(scores, self.pools[index], *constants).transpose(1, 2)
 
@@ -76,21 +77,5 @@ class LRNCharFCN(reference.LRNCharFCN):
         return _multiply(x, self.output).max(dim=1).values
 
 
-def _look_up(ids: Tensor, conv: Any) -> Tensor:
-    """A convolution of one-hot vectors, as a sum of one column of weights per tap."""
-    filters, symbols, width = conv.weight.shape
-    table = F.pad(conv.weight.permute(2, 1, 0), (0, 0, 1, 0))  # a blank adds nothing
-    if conv.bias is not None:
-        table = torch.cat([table[:1] + conv.bias, table[1:]])
-    bags = ids.unfold(1, width, 1) + torch.arange(width, device=ids.device) * (symbols + 1)
-    scores = F.embedding_bag(bags.flatten(0, 1), table.flatten(0, 1).contiguous(), mode="sum")
-    return scores.view(bags.shape[0], bags.shape[1], filters).transpose(1, 2)
-
-
-def _convolve(x: Tensor, conv: Any) -> Tensor:
-    """Conv1d would copy its input to channels-first, where the libraries are slower."""
-    return F.conv2d(x.unsqueeze(1).permute(0, 3, 1, 2), conv.weight.unsqueeze(2), conv.bias).squeeze(2)
-
-
 def _multiply(x: Tensor, layer: Any) -> Tensor:
-    return F.linear(x, layer.weight.flatten(1), layer.bias)
+    return convolve(x, layer.weight.flatten(1).unsqueeze(2), layer.bias)

@@ -1,0 +1,89 @@
+"""The character net's linear layers, on channels-last texts.
+
+The CPU kernels serve float32 and float64 in eager mode, where they are measurably faster than
+oneDNN: their backward pass skips the zeros that ReLU and pooling leave in the gradient. Everything
+else goes to PyTorch's own operators.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastcnn import backends
+from fastcnn.backends import cpu
+from fastcnn.ops.checks import compute_dtype
+from fastcnn.ops.registry import refuse_second_derivatives
+
+
+def _has_kernels(x: Tensor, weight: Tensor) -> bool:
+    return (
+        weight.is_cpu
+        and not torch.compiler.is_compiling()
+        and compute_dtype("cpu", weight.dtype).itemsize >= 4
+        and x.numel() > 0
+        and backends.choose("cpu", weight.dtype) == "cpu"
+    )
+
+
+def look_up(ids: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Conv1d of one-hot ids [B, L], as a sum of one column of weights per tap: [B, T, F]."""
+    filters, symbols, width = weight.shape
+    table = F.pad(weight.permute(2, 1, 0), (0, 0, 1, 0))  # a blank adds nothing
+    if bias is not None:
+        table = torch.cat([table[:1] + bias, table[1:]])
+    if _has_kernels(ids, weight):
+        return _LookUp.apply(ids.contiguous(), table.contiguous())
+    bags = ids.unfold(1, width, 1) + torch.arange(width, device=ids.device) * (symbols + 1)
+    scores = F.embedding_bag(bags.flatten(0, 1), table.flatten(0, 1).contiguous(), mode="sum")
+    return scores.view(bags.shape[0], bags.shape[1], filters)
+
+
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Conv1d from [B, L, C] to [B, T, F]."""
+    if _has_kernels(x, weight):
+        if x.shape[2] != weight.shape[1] or x.shape[1] < weight.shape[2] or x.dtype != weight.dtype:
+            raise ValueError(
+                f"a {weight.dtype} layer {list(weight.shape)} cannot follow one that gives "
+                f"{x.shape[1]} positions of {x.shape[2]} {x.dtype} channels"
+            )
+        bias = None if bias is None else bias.to(x.dtype).expand(len(weight)).contiguous()
+        return _Convolve.apply(x.contiguous(), weight.contiguous(), bias)
+    if weight.shape[2] == 1:
+        return F.linear(x, weight.squeeze(2), bias)
+    # Conv1d would copy its input to channels-first, where the libraries are slower.
+    scores = F.conv2d(x.unsqueeze(1).permute(0, 3, 1, 2), weight.unsqueeze(2), bias)
+    return scores.squeeze(2).transpose(1, 2)
+
+
+class _LookUp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, table: Tensor) -> Tensor:
+        ctx.save_for_backward(ids)
+        ctx.symbols = table.shape[1]
+        return cpu.call("char_lookup_forward", ids, table)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        refuse_second_derivatives()
+        parts = cpu.call("char_lookup_backward", grad.contiguous(), *ctx.saved_tensors, ctx.symbols)
+        return None, parts.sum(0)
+
+
+class _Convolve(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return cpu.call("char_conv_forward", x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivatives()
+        inputs = (grad.contiguous(), *ctx.saved_tensors)
+        need_x, need_weight, need_bias = ctx.needs_input_grad
+        return (
+            cpu.call("char_conv_input_gradient", *inputs) if need_x else None,
+            cpu.call("char_conv_weight_gradient", *inputs) if need_weight else None,
+            grad.sum((0, 1)) if need_bias else None,
+        )
