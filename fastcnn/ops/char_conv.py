@@ -27,6 +27,14 @@ def _has_kernels(x: Tensor, weight: Tensor) -> bool:
     )
 
 
+def _is_symbolic(size: int) -> bool:
+    if not torch.compiler.is_compiling():
+        return False
+    from torch.fx.experimental.symbolic_shapes import has_static_value  # slow to import
+
+    return not has_static_value(size)
+
+
 def look_up(ids: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Conv1d of one-hot ids [B, L], as a sum of one column of weights per tap: [B, T, F]."""
     filters, symbols, width = weight.shape
@@ -52,6 +60,8 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return _Convolve.apply(x.contiguous(), weight.contiguous(), bias)
     if weight.shape[2] == 1:
         return F.linear(x, weight.squeeze(2), bias)
+    if _is_symbolic(x.shape[1]):  # Inductor's convolution would fail, or recompile for each length
+        return F.linear(x.unfold(1, weight.shape[2], 1).flatten(2), weight.flatten(1), bias)
     # Conv1d would copy its input to channels-first, where the libraries are slower.
     scores = F.conv2d(x.unsqueeze(1).permute(0, 3, 1, 2), weight.unsqueeze(2), bias)
     return scores.squeeze(2).transpose(1, 2)

@@ -14,7 +14,10 @@ def lengthen(x: Tensor, length: int) -> Tensor:
     if torch.jit.is_tracing():  # sizes are tensors here
         missing = torch.as_tensor(length - x.shape[1]).clamp(min=0)
         return F.pad(x, (0, 0, 0, missing))  # type: ignore[arg-type]
-    return F.pad(x, (0, 0, 0, torch.sym_max(length - x.shape[1], 0)))
+    if torch.compiler.is_exporting():  # spelled so that it can prove the new length's bounds
+        return F.pad(x, (0, 0, 0, torch.sym_max(x.shape[1], length) - x.shape[1]))
+    # A branch, so that torch.compile sees a constant length for every input that is not longer.
+    return x if x.shape[1] > length else F.pad(x, (0, 0, 0, length - x.shape[1]))
 
 
 def relu_max(scores: Tensor, lengths: Tensor | None, reach: int) -> tuple[Tensor, Tensor]:
@@ -93,5 +96,5 @@ def relu_pool_lrn(
 ) -> Tensor:
     x = F.relu(x)
     if pool > 1:
-        x = F.max_pool1d(x, pool)
+        x = F.max_pool2d(x.unsqueeze(2), (1, pool)).squeeze(2)  # max_pool1d fixes a traced length
     return local_response_norm(x, size, alpha, beta, k) if size else x
