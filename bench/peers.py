@@ -80,7 +80,11 @@ class ChannelsLast(_Peer):
 
 
 def eager_forms(model: fastcnn.TextCNN) -> dict[str, nn.Module]:
-    return {TUTORIAL: Tutorial(model), "Conv1d": Conv1d(model), "channels-last": ChannelsLast(model)}
+    return {
+        TUTORIAL: Tutorial(model),
+        "Conv1d": Conv1d(model),
+        "channels-last": ChannelsLast(model),
+    }
 
 
 def pytorch_forms(model: fastcnn.TextCNN) -> dict[str, Any]:

@@ -72,7 +72,9 @@ def table(rows: list[Row]) -> str:
                 peer,
                 figure(1e3 * row["peers"][peer]),
                 f"{figure(speedup(row))}x",
-                "" if target is None else f"{target:g}x{'' if speedup(row) >= target else ', missed'}",
+                ""
+                if target is None
+                else f"{target:g}x{'' if speedup(row) >= target else ', missed'}",
                 f"{figure(tutorial / row['fastcnn'])}x" if tutorial else "",
                 row["notes"],
             ]

@@ -52,8 +52,14 @@ def draw_textcnn(draw: random.Random) -> Point:
         }
         positions = point["batch"] * point["length"]
         work = positions * point["dim"] * point["filters"] * sum(widths)
-        largest = max(positions * point["filters"], max(positions, point["vocab"] or 0) * point["dim"])
-        if point["length"] >= widths[-1] and work < MOST_MULTIPLICATIONS and largest < MOST_ELEMENTS:
+        largest = max(
+            positions * point["filters"], max(positions, point["vocab"] or 0) * point["dim"]
+        )
+        if (
+            point["length"] >= widths[-1]
+            and work < MOST_MULTIPLICATIONS
+            and largest < MOST_ELEMENTS
+        ):
             break
     return point | {
         "widths": widths,
@@ -119,7 +125,9 @@ def lrn_contests(point: Point, dtype: torch.dtype, seed: int) -> Iterator[Contes
     x = torch.randn(point["shape"]).to(dtype)
     x = (x.mT.contiguous().mT if point["channels_last"] else x).requires_grad_()
     upstream = torch.randn_like(x)
-    ours, plain = (m.LocalResponseNorm(point["size"], beta=point["beta"]) for m in (fastcnn, torch.nn))
+    ours, plain = (
+        m.LocalResponseNorm(point["size"], beta=point["beta"]) for m in (fastcnn, torch.nn)
+    )
 
     def both_ways(layer: Any) -> Call:
         return lambda: torch.autograd.grad(layer(x), x, upstream)
@@ -160,12 +168,16 @@ def measure(seed: int, threads: int) -> Iterator[Point]:
         contenders = [Contender(call, turn=0.006, pause=0) for call in (ours, *others.values())]
         for _ in range(3):
             for contender in contenders:
-                if not contender.turns or contender.seconds < 3 * contenders[0].seconds:
-                    contender.take_turn()
-                elif len(contender.turns) < 2:  # clearly slower: two turns tell enough
+                if not contender.turns or min(contender.turns) < 6 * contenders[0].seconds:
                     contender.take_turn()
         seconds, *theirs = (min(contender.turns) for contender in contenders)
-        yield {"work": work, "ratio": min(theirs) / seconds, "ms": 1e3 * seconds, **setting, **point}
+        yield {
+            "work": work,
+            "ratio": min(theirs) / seconds,
+            "ms": 1e3 * seconds,
+            **setting,
+            **point,
+        }
 
 
 def summary(points: list[Point]) -> str:
@@ -173,11 +185,15 @@ def summary(points: list[Point]) -> str:
     lines.append("|---" * 7 + "|")
     for work in sorted({point["work"] for point in points}):
         for types, single in (("float32", True), ("others", False)):
-            chosen = [p for p in points if p["work"] == work and (p["dtype"] == "float32") == single]
+            chosen = [
+                p for p in points if p["work"] == work and (p["dtype"] == "float32") == single
+            ]
             if ratios := [point["ratio"] for point in chosen]:
                 figures = (f"{results.figure(f(ratios))}x" for f in (min, statistics.median, max))
                 slower = sum(ratio < 1 for ratio in ratios)
-                lines.append(f"| {work} | {types} | {len(ratios)} | {' | '.join(figures)} | {slower} |")
+                lines.append(
+                    f"| {work} | {types} | {len(ratios)} | {' | '.join(figures)} | {slower} |"
+                )
     return "\n".join(lines)
 
 
@@ -201,12 +217,21 @@ def main() -> None:
     for level, count in {cpu.level: args.points - sum(shares.values()), **shares}.items():
         names = ("ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS")
         held = dict(zip(names, LOWER_LEVELS[level], strict=True)) if level in lower else {}
-        command = [sys.executable, "-m", "bench.sweep", "--worker", f"--points={count}", f"--seed={seed}"]
+        command = [
+            sys.executable,
+            "-m",
+            "bench.sweep",
+            "--worker",
+            f"--points={count}",
+            f"--seed={seed}",
+        ]
         output = subprocess.check_output(command, env=os.environ | held, text=True)
         points += map(json.loads, output.splitlines())
         seed += count
     lines = ",\n".join(map(json.dumps, points))
-    args.results.write_text(f'{{"machine": {json.dumps(results.machine())},\n"points": [\n{lines}]}}\n')
+    args.results.write_text(
+        f'{{"machine": {json.dumps(results.machine())},\n"points": [\n{lines}]}}\n'
+    )
     print(summary(points), "\nThe worst:", sep="\n")
     for point in sorted(points, key=lambda point: point["ratio"])[:10]:
         print(point)

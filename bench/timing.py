@@ -1,4 +1,4 @@
-"""Side-by-side timing: contenders take turns, so that a drift in the machine's speed hits them all."""
+"""Side-by-side timing: contenders take turns, so that drift in the machine hits them all."""
 
 import itertools
 import statistics

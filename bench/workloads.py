@@ -47,13 +47,15 @@ class Workload:
 REAL = [
     Workload("titles-char", 4762, 300, (2, 3, 4), 256, 128, 32, "thucnews_titles", False, 965, 0.6),
     Workload("articles-word", 100_000, 300, (2, 3, 4), 256, 32, 256, "cnews", True, 2676, 0.88),
-    Workload("titles-word", 249_925, 150, (3, 4, 5), 100, 50, 75, "thucnews_titles", True, 423, 0.14),
+    Workload(
+        "titles-word", 249_925, 150, (3, 4, 5), 100, 50, 75, "thucnews_titles", True, 423, 0.14
+    ),
 ]
 WORST_CASE = Workload("worst-case", 100_000, 300, (2, 3, 4), 256, 32, 256, None)
 
 
 def character_batches(full: bool, batch: int = 128) -> list[tuple[Tensor, Tensor]]:
-    """(ids [batch, 1014], labels of 4 classes): AG News, or random text that fills every position."""
+    """(ids [batch, 1014], labels of 4 classes): AG News, or random text at every position."""
     random = np.random.default_rng(0)
     ids = random.integers(1, 70, (max(2048, 2 * batch), 1014))
     if DATA and not full:

@@ -141,7 +141,9 @@ def _network(model: Any) -> Network:
     if model.fc.weight.shape[1] != sum(map(len, weights)):
         raise ValueError(f"fc takes {model.fc.weight.shape[1]} features, not what the convs give")
     *biases, class_bias = complete_biases([*weights, model.fc.weight], [*biases, model.fc.bias])
-    padding = flat_sides([conv_padding(conv) for conv in model.convs], [w.shape[2] for w in weights])
+    padding = flat_sides(
+        [conv_padding(conv) for conv in model.convs], [w.shape[2] for w in weights]
+    )
     filters = [own(weight) for weight in weights], [own(bias) for bias in biases]
     return Network(table, *filters, padding, own(model.fc.weight), own(class_bias))
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from fastcnn import backends
 from fastcnn.ops import checks
-from fastcnn.ops.conv_pool import ConvPool, forward_op
-from fastcnn.ops.lrn import LRN
+from fastcnn.ops.conv_pool import ConvPool, forward
+from fastcnn.ops.lrn import lrn
 from fastcnn.ops.padding import Padding, flat_sides
 from fastcnn.reference import functional as reference
 
@@ -89,7 +89,7 @@ def conv_pool_windows(
     all_biases = complete_biases(weights, biases) if any(b is not None for b in biases) else []
     if not torch.is_grad_enabled():
         inputs = (ids, table, static_table, weights, all_biases, lengths)
-        return forward_op(backend, *inputs, sides, dtype)
+        return forward(backend, *inputs, sides, dtype)
     if static_table is not None and static_table.requires_grad:
         raise ValueError("static_table is a frozen channel, but it has requires_grad=True")
     pad_row = -1 if padding_idx is None else padding_idx % table.shape[0]
@@ -133,10 +133,10 @@ def local_response_norm(
         return reference.local_response_norm(x, size, alpha, beta, k)
     constants = (0, size, float(alpha), float(beta), float(k))
     if x.is_contiguous() or x.stride(1) != 1:
-        y = LRN.apply(x.flatten(2), backend, (False, *constants))
+        y = lrn(x.flatten(2), backend, (False, *constants))
         return y.view(x.shape) if x.dim() > 3 else y
     moved = x.movedim(1, -1)
-    y = LRN.apply(moved.flatten(1, -2), backend, (True, *constants))
+    y = lrn(moved.flatten(1, -2), backend, (True, *constants))
     return y.view(moved.shape).movedim(-1, 1)
 
 
@@ -155,4 +155,4 @@ def relu_pool_lrn(
     if backend == backends.REFERENCE:
         return reference.relu_pool_lrn(x, pool, size, alpha, beta, k)
     options = (True, pool, size, float(alpha), float(beta), float(k))
-    return LRN.apply(x.transpose(1, 2), backend, options).transpose(1, 2)
+    return lrn(x.transpose(1, 2), backend, options).transpose(1, 2)

@@ -33,7 +33,9 @@ def test_without_the_kernels_it_warns_once_with_the_remedy(tmp_path, library, re
     shutil.copytree(Path(fastcnn.__file__).parent, package, ignore=shutil.ignore_patterns("*.so"))
     if library:
         (package / "_cpu.abi3.so").write_bytes(library)
-    hide_editable_install = "import sys; sys.meta_path[:] = [f for f in sys.meta_path if 'editable' not in str(f)]"  # noqa: E501
+    hide_editable_install = (
+        "import sys; sys.meta_path[:] = [f for f in sys.meta_path if 'editable' not in str(f)]"
+    )
     result = python(hide_editable_install + TRAIN_TWICE, cwd=tmp_path)
     assert result.stdout == "True\n"
     [warning] = [line for line in result.stderr.splitlines() if "RuntimeWarning:" in line]

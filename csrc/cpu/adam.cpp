@@ -14,7 +14,8 @@ namespace {
 constexpr int64_t kRowsPerPeak = 32;
 constexpr int32_t kNoSlot = -1;
 constexpr int64_t kTaskRows = 2048;
-constexpr int64_t kPrefetchBytes = 2048;  // how far ahead in each of the three tables
+constexpr int64_t kPrefetchFloats = 1024;  // how far ahead; 512 to 2,048 time alike on Zen 4
+constexpr int64_t kLineFloats = 16;
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 struct Stamp {
@@ -79,22 +80,33 @@ struct Stepper {
     return sum.data();
   }
 
+  // Into the second-level cache, which can wait for more lines at a time than the first.
+  __attribute__((always_inline)) void prefetch(int64_t row) const {
+    const int64_t floats = std::min(width, kPrefetchFloats);
+    for (const float* table : {weights, mean, square}) {
+      const float* start = table + row * width;
+      for (int64_t i = 0; i < floats; i += kLineFloats) __builtin_prefetch(start + i, 0, 1);
+      __builtin_prefetch(start + floats - 1, 0, 1);
+    }
+    __builtin_prefetch(stamps + row);
+    __builtin_prefetch(slots + row);
+  }
+
   void visit(const Level& kernels, int64_t begin, int64_t end) const {
     int64_t due[kTaskRows];
     const int64_t count = find_due(begin, end, due);
-    const int64_t lead = ceil_div(kPrefetchBytes, width * sizeof(float));
+    const int64_t lead = ceil_div(kPrefetchFloats, width);
+    for (int64_t i = 0; i < std::min(lead, count); ++i) prefetch(due[i]);
     std::vector<float> sum;
     AdamRow job{width,           float(step.gain1),     float(step.gain2),
                 float(step.eps), float(step.step_size), float(step.root_scale)};
     for (int64_t i = 0; i < count; ++i) {
-      const int64_t row = due[i], coming = due[std::min(i + lead, count - 1)];
-      __builtin_prefetch(stamps + coming);
-      __builtin_prefetch(slots + coming);
+      if (i + lead < count) prefetch(due[i + lead]);
+      const int64_t row = due[i];
       Stamp& stamp = stamps[row];
       job.weights = weights + row * width;
       job.mean = mean + row * width;
       job.square = square + row * width;
-      job.ahead = (coming - row) * width;
       job.grad = take_gradient(row, sum);
       job.decay1 = std::exp(step.clock1 - stamp.clock1);
       job.decay2 = std::exp(step.clock2 - stamp.clock2);

@@ -1,5 +1,6 @@
-// The character net's convolutions, channels-last: x [B, L, C], weights [F, C, k], scores [B, T, F].
-// ReLU and pooling leave most of the scores' gradient zero, and the backward pass skips that part.
+// The character net's convolutions, channels-last: x [B, L, C], weights [F, C, k], scores [B, T,
+// F]. ReLU and pooling leave most of the scores' gradient zero, and the backward pass skips that
+// part.
 #include <torch/csrc/stable/library.h>
 
 #include "filters.h"
@@ -40,7 +41,8 @@ const T* tap_major(const Shape& shape, const T* weights, Scratch& space) {
 }
 
 template <class T>
-Tensor forward(int64_t level, const Tensor& x, const Tensor& weight, const std::optional<Tensor>& bias) {
+Tensor forward(int64_t level, const Tensor& x, const Tensor& weight,
+               const std::optional<Tensor>& bias) {
   const Kernels<T>& kernels = kernels_at<T>(level);
   const Shape shape(x, weight);
   const Tensor result = allocate(x, {x.size(0), shape.windows, shape.filters}, kDtype<T>);
@@ -51,7 +53,8 @@ Tensor forward(int64_t level, const Tensor& x, const Tensor& weight, const std::
 
   const int64_t span = shape.span(), size = span * 64 * sizeof(T) <= 512 << 10 ? 64 : 32;
   const int64_t blocks = ceil_div(shape.filters, size);
-  const int64_t parts = std::min(ceil_div(4 * shape.threads(), blocks), ceil_div(shape.rows, kTileRows));
+  const int64_t parts =
+      std::min(ceil_div(4 * shape.threads(), blocks), ceil_div(shape.rows, kTileRows));
   run_tasks(blocks * parts, shape.threads(), [&](int64_t task) {
     constexpr int64_t group = 48;
     const int64_t first = task / parts * size, count = std::min(size, shape.filters - first);
@@ -64,7 +67,7 @@ Tensor forward(int64_t level, const Tensor& x, const Tensor& weight, const std::
       const T* windows[group];
       const int64_t rows = std::min(group, end - row);
       for (int64_t r = 0; r < rows; ++r) windows[r] = input + shape.start(row + r);
-      kernels.project(windows, rows, span, panel, columns, products);
+      kernels.project(windows, rows, span, panel, columns, columns, products);
       for (int64_t r = 0; r < rows; ++r) {
         T* out = scores + (row + r) * shape.filters + first;
         for (int64_t f = 0; f < count; ++f) {
@@ -107,7 +110,8 @@ void accumulate(const Kernels<T>& kernels, const Shape& shape, const T* grad, Si
 }
 
 template <class T>
-Tensor input_gradient(int64_t level, const Tensor& grad_tensor, const Tensor& x, const Tensor& weight) {
+Tensor input_gradient(int64_t level, const Tensor& grad_tensor, const Tensor& x,
+                      const Tensor& weight) {
   const Shape shape(x, weight);
   const int64_t batch = x.size(0), strips = ceil_div(shape.channels, kTileChannels);
   const Tensor result = allocate(x, {batch, shape.length, shape.channels}, kDtype<T>);
@@ -137,7 +141,8 @@ Tensor input_gradient(int64_t level, const Tensor& grad_tensor, const Tensor& x,
 }
 
 template <class T>
-Tensor weight_gradient(int64_t level, const Tensor& grad_tensor, const Tensor& x, const Tensor& weight) {
+Tensor weight_gradient(int64_t level, const Tensor& grad_tensor, const Tensor& x,
+                       const Tensor& weight) {
   constexpr int64_t size = 32;
   const Shape shape(x, weight);
   const Tensor result = allocate(x, {shape.filters, shape.channels, shape.width}, kDtype<T>);

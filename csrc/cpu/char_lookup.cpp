@@ -12,7 +12,8 @@ template <class T>
 Tensor forward(int64_t level, const Tensor& id_tensor, const Tensor& table_tensor) {
   const Kernels<T>& kernels = kernels_at<T>(level);
   const int64_t width = table_tensor.size(0), symbols = table_tensor.size(1);
-  const int64_t filters = table_tensor.size(2), batch = id_tensor.size(0), length = id_tensor.size(1);
+  const int64_t filters = table_tensor.size(2), batch = id_tensor.size(0),
+                length = id_tensor.size(1);
   const int64_t windows = length - width + 1, *ids = read<int64_t>(id_tensor);
   check_ids(ids, batch * length, symbols);
   const Tensor result = allocate(table_tensor, {batch, windows, filters}, kDtype<T>);
@@ -35,9 +36,11 @@ Tensor forward(int64_t level, const Tensor& id_tensor, const Tensor& table_tenso
 
 // Returns several partial gradients, [parts, width, symbols, filters], for the caller to sum.
 template <class T>
-Tensor backward(int64_t level, const Tensor& grad_tensor, const Tensor& id_tensor, int64_t symbols) {
+Tensor backward(int64_t level, const Tensor& grad_tensor, const Tensor& id_tensor,
+                int64_t symbols) {
   const Kernels<T>& kernels = kernels_at<T>(level);
-  const int64_t batch = id_tensor.size(0), length = id_tensor.size(1), windows = grad_tensor.size(1);
+  const int64_t batch = id_tensor.size(0), length = id_tensor.size(1),
+                windows = grad_tensor.size(1);
   const int64_t filters = grad_tensor.size(2), width = length - windows + 1, rows = batch * windows;
   const int64_t parts = std::clamp<int64_t>(rows / (32 * symbols), 1, 16);
   const int64_t* ids = read<int64_t>(id_tensor);

@@ -33,7 +33,8 @@ struct Chunk {
     };
 
     for (int64_t b = begin; b < end; ++b) {
-      const int64_t length = texts.lengths ? std::min(texts.lengths[b], texts.length) : texts.length;
+      const int64_t length =
+          texts.lengths ? std::min(texts.lengths[b], texts.length) : texts.length;
       for (int64_t t = -left; t < 0; ++t) append(distinct.of(kOutside), t);
       starts[b - begin] = slots.size();
       for (int64_t t = 0, stop; t < length; t = stop) {
@@ -54,6 +55,13 @@ struct Chunk {
     ids = std::move(distinct.ids);
   }
 
+  template <class T>
+  int64_t count_windows(const Filters<T>& block) const {
+    int64_t count = 0;
+    for (const int32_t size : sizes) count += block.windows(size);
+    return count;
+  }
+
   // `features` and `windows` are those of the whole batch, `stride` wide.
   template <class T>
   void pool(const Kernels<T>& kernels, const Filters<T>& block, const T* padded_bias,
@@ -62,7 +70,8 @@ struct Chunk {
     const int64_t at = first_text * stride + block.feature;
     kernels.pool({projections, storage, slots.data(), origin.data(), starts.data(), sizes.data(),
                   static_cast<int64_t>(sizes.size()), block.count, block.width, block.left,
-                  block.right, padded_bias, features + at, windows ? windows + at : nullptr, stride});
+                  block.right, padded_bias, features + at, windows ? windows + at : nullptr,
+                  stride});
   }
 };
 

@@ -59,15 +59,17 @@ class Backward {
     std::vector<T*> block_outputs;
     for (size_t i = 0; i < layers_.size(); ++i) {
       if (!outputs[i]) continue;
-      for (const auto& block : split<T>({layers_[i]}, texts_.dim, [](int64_t) { return kFiltersPerTask; })) {
+      for (const auto& block :
+           split<T>({layers_[i]}, texts_.dim, [](int64_t) { return kFiltersPerTask; })) {
         blocks.push_back(block);
         block_outputs.push_back(outputs[i] + (block.weights - layers_[i].weights));
       }
     }
     if (blocks.empty()) return;
     const Rows<T> rows(kernels_, texts_, ids_);
-    run_tasks(blocks.size(), threads_,
-              [&](int64_t i) { block_gradient(blocks[i], rows.pointers.data(), block_outputs[i]); });
+    run_tasks(blocks.size(), threads_, [&](int64_t i) {
+      block_gradient(blocks[i], rows.pointers.data(), block_outputs[i]);
+    });
   }
 
   // Adds to zeros: a whole table if `dense`, or else one row for each of `trained_ids`.
@@ -78,7 +80,8 @@ class Backward {
     const int64_t most = std::clamp<int64_t>(kGroupTerms / (taps_ + length), 1, texts_.batch);
     const int64_t groups = ceil_div(texts_.batch, most);
     const Scratch terms(most * taps_ * sizeof(Term<T>));
-    std::vector<int32_t> ends(most * (length + 1)), next(most * length), head(ids_.size(), -1), live;
+    std::vector<int32_t> ends(most * (length + 1)), next(most * length), head(ids_.size(), -1),
+        live;
 
     for (int64_t group = 0; group < groups; ++group) {
       const int64_t first = texts_.batch * group / groups;
@@ -104,7 +107,8 @@ class Backward {
           if (group == 0) std::fill_n(row, dim, T(0));
           for (int32_t at = std::exchange(head[slot], -1); at >= 0; at = next[at]) {
             const int32_t b = at / static_cast<int32_t>(length), *end = &ends[at + b];
-            kernels_.add_terms(terms.as<Term<T>>() + b * taps_ + end[0], end[1] - end[0], 0, dim, row);
+            kernels_.add_terms(terms.as<Term<T>>() + b * taps_ + end[0], end[1] - end[0], 0, dim,
+                               row);
           }
         }
       });
@@ -146,7 +150,8 @@ class Backward {
       for (int64_t f = 0; f < block.count; ++f) {
         if (first == 0) std::fill_n(sums + f * size, size, T(0));
         const int64_t column = first * stride_ + block.feature + f;
-        const int64_t found = find_live(column, stride_, std::min(most, texts_.batch - first), live);
+        const int64_t found =
+            find_live(column, stride_, std::min(most, texts_.batch - first), live);
         for (int64_t i = 0; i < found; ++i) {
           const int64_t at = column + live[i] * stride_;
           const Reach taps = reach(block, at);
@@ -204,7 +209,8 @@ class Backward {
     };
     std::fill_n(ends, texts_.length + 1, 0);
     each_term([&](int64_t t, Term<T>) { ++ends[t + 1]; });
-    for (int32_t t = 0, total = 0; t < texts_.length; ++t) total += std::exchange(ends[t + 1], total);
+    for (int32_t t = 0, total = 0; t < texts_.length; ++t)
+      total += std::exchange(ends[t + 1], total);
     each_term([&](int64_t t, Term<T> term) { terms[ends[t + 1]++] = term; });
   }
 
@@ -220,7 +226,8 @@ class Backward {
 };
 
 // Fills `filter_grads`: one for each layer and then the biases', skipping those that are empty.
-// The table's gradient is added to the zeros in `dense`, or if `compact` returned as rows and values.
+// The table's gradient is added to the zeros in `dense`, or if `compact` returned as rows and
+// values.
 std::tuple<Tensor, Tensor> conv_pool_backward(int64_t level, Tensor grad, Tensor windows,
                                               std::optional<Tensor> ids, Tensor table,
                                               std::optional<Tensor> static_table,

@@ -18,6 +18,9 @@ struct Filters {
   int64_t feature;  // the first one's index among all the features
 
   int64_t columns(int64_t lanes) const { return round_up(count * width, lanes); }
+  int64_t windows(int64_t length) const {
+    return std::max<int64_t>(length + left + right - width + 1, 1);
+  }
 };
 
 template <class T>
@@ -28,8 +31,9 @@ std::vector<Filters<T>> read_layers(const std::vector<Tensor>& weights,
   int64_t feature = 0;
   for (size_t i = 0; i < weights.size(); ++i) {
     const Tensor& weight = weights[i];
-    layers.push_back({read<T>(weight), biases.empty() ? nullptr : read<T>(biases[i]), weight.size(0),
-                      weight.size(2), padding[2 * i], padding[2 * i + 1], weight.dim() == 3, feature});
+    layers.push_back({read<T>(weight), biases.empty() ? nullptr : read<T>(biases[i]),
+                      weight.size(0), weight.size(2), padding[2 * i], padding[2 * i + 1],
+                      weight.dim() == 3, feature});
     feature += layers.back().count;
   }
   return layers;
@@ -54,8 +58,10 @@ void transpose_filters(const T* from, int64_t count, int64_t rows, int64_t colum
   const int64_t outer = tall ? columns : rows, inner = tall ? rows : columns;
   for (int64_t f = 0; f < count; ++f, from += rows * columns, to += rows * columns) {
     for (int64_t o = 0; o < outer; ++o) {
-      if (tall) for (int64_t i = 0; i < inner; ++i) to[o * inner + i] = from[i * outer + o];
-      else for (int64_t i = 0; i < inner; ++i) to[i * outer + o] = from[o * inner + i];
+      if (tall)
+        for (int64_t i = 0; i < inner; ++i) to[o * inner + i] = from[i * outer + o];
+      else
+        for (int64_t i = 0; i < inner; ++i) to[i * outer + o] = from[o * inner + i];
     }
   }
 }

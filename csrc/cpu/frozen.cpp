@@ -47,10 +47,11 @@ void project_stored(const Kernels<float>& kernels, const Layout& layout, const f
   const int64_t width = layout.width(block);
   const float* panel = constants + layout.panel(block);
   if (storage == Storage::native && stride == width * 4) {
-    return kernels.project(rows, count, layout.dim, panel, width, reinterpret_cast<float*>(out));
+    return kernels.project(rows, count, layout.dim, panel, width, width,
+                           reinterpret_cast<float*>(out));
   }
   const Scratch wide(count * width * sizeof(float));
-  kernels.project(rows, count, layout.dim, panel, width, wide.as<float>());
+  kernels.project(rows, count, layout.dim, panel, width, width, wide.as<float>());
   for (int64_t r = 0; r < count; ++r) {
     kernels.narrow(wide.as<float>() + r * width, width, storage, out + r * stride);
   }
@@ -58,7 +59,8 @@ void project_stored(const Kernels<float>& kernels, const Layout& layout, const f
 
 int64_t frozen_row_size(Tensor sizes) { return Layout(sizes).row_size(); }
 
-// Fills `projections` with the rows of `ids` [1, n] and then the zero vector's. Returns `constants`.
+// Fills `projections` with the rows of `ids` [1, n] and then the zero vector's. Returns
+// `constants`.
 Tensor frozen_tabulate(int64_t level, Tensor sizes, Tensor ids, Tensor table,
                        std::vector<Tensor> weights, std::vector<Tensor> biases, Tensor class_weight,
                        Tensor class_bias, Tensor projections) {
@@ -86,7 +88,8 @@ Tensor frozen_tabulate(int64_t level, Tensor sizes, Tensor ids, Tensor table,
   const int64_t threads = threads_for(double(texts.length) * stride);
   run_ranges(texts.length + 1, 240, threads, [&](int64_t begin, int64_t end) {
     std::vector<int64_t> some;
-    for (int64_t i = begin; i < end; ++i) some.push_back(i < texts.length ? texts.ids[i] : kOutside);
+    for (int64_t i = begin; i < end; ++i)
+      some.push_back(i < texts.length ? texts.ids[i] : kOutside);
     const Rows<float> rows(kernels, texts, some);
     for (size_t block = 0; block < blocks.size(); ++block) {
       project_stored(kernels, layout, constants, block, rows.pointers.data(), end - begin, storage,
@@ -136,8 +139,7 @@ void pool_tabulated(const Kernels<float>& kernels, const Layout& layout, const T
           *pointer++ = row >= 0 ? column + row * stride : std::exchange(next, next + width);
         }
         located.chunk.pool(kernels, layout.blocks[block], constants + layout.bias(block),
-                           pointers.as<const void*>(), storage, features, nullptr,
-                           layout.features);
+                           pointers.as<const void*>(), storage, features, nullptr, layout.features);
       });
 }
 
@@ -149,7 +151,8 @@ bool starved(const Layout& layout, const Texts& texts, const int32_t* tabulated_
   for (int64_t i = 0; i < positions; ++i) distinct.of(texts.ids[i]);
   const int64_t missing = std::count_if(distinct.ids.begin(), distinct.ids.end(),
                                         [&](int64_t id) { return tabulated_row[id] < 0; });
-  return screening_cost(distinct.ids.size(), sampled, positions, layout.dim, layout.row_size()) < missing;
+  return screening_cost(distinct.ids.size(), sampled, positions, layout.dim, layout.row_size()) <
+         missing;
 }
 
 // `row_of` gives each id's row in `projections`, or -1. That ends with the zero vector's row and
@@ -180,10 +183,11 @@ Tensor frozen_forward(int64_t level, Tensor ids, std::optional<Tensor> lengths, 
   const double work = double(texts.batch) * layout.features * layout.class_columns / kernels.lanes;
   run_ranges(texts.batch, kTextsPerTask, threads_for(work), [&](int64_t begin, int64_t end) {
     const float* rows[kTextsPerTask];
-    for (int64_t b = begin; b < end; ++b) rows[b - begin] = features.as<float>() + b * layout.features;
+    for (int64_t b = begin; b < end; ++b)
+      rows[b - begin] = features.as<float>() + b * layout.features;
     const Scratch products((end - begin) * layout.class_columns * sizeof(float));
     kernels.project(rows, end - begin, layout.features, constants + layout.class_panel(),
-                    layout.class_columns, products.as<float>());
+                    layout.class_columns, layout.class_columns, products.as<float>());
     for (int64_t b = begin; b < end; ++b) {
       const float* product = products.as<float>() + (b - begin) * layout.class_columns;
       for (int64_t c = 0; c < layout.classes; ++c) {

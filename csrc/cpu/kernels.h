@@ -69,7 +69,6 @@ struct AdamRow {
   float gain1, gain2, eps, step_size, root_scale, decay1, decay2;
   float *weights, *mean, *square;
   const float* grad;
-  int64_t ahead;  // from this row to the one to prefetch
 };
 
 struct AdamMotion {
@@ -83,9 +82,9 @@ struct Kernels {
   // Filters [F, width, dim], or [F, dim, width] if `conv1d`, to a panel [dim, columns].
   void (*pack)(const T* weights, int64_t filters, int64_t width, int64_t dim, bool conv1d, T* panel,
                int64_t columns);
-  // out[r] = rows[r] x panel. `columns` is a multiple of `lanes`.
-  void (*project)(const T* const* rows, int64_t count, int64_t dim, const T* panel, int64_t columns,
-                  T* out);
+  // out[r] = rows[r] x `columns` columns, a multiple of `lanes`, of a panel that is `pitch` wide.
+  void (*project)(const T* const* rows, int64_t count, int64_t dim, const T* panel, int64_t pitch,
+                  int64_t columns, T* out);
   void (*pool)(const PoolJob<T>& job);
   // out += the sum of the scaled rows, each read from `offset` on.
   void (*add_terms)(const Term<T>* terms, int64_t count, int64_t offset, int64_t dim, T* out);
@@ -95,8 +94,8 @@ struct Kernels {
   void (*lrn_backward)(const LrnJob<T>& job, const T* x, const T* grad, T* grad_x);
   // x is [rows, pool, channels].
   void (*relu_pool)(const T* x, int64_t rows, int64_t pool, int64_t channels, T* pooled);
-  void (*relu_pool_backward)(const T* x, const T* pooled, const T* grad, int64_t rows,
-                             int64_t pool, int64_t channels, T* grad_x);
+  void (*relu_pool_backward)(const T* x, const T* pooled, const T* grad, int64_t rows, int64_t pool,
+                             int64_t channels, T* grad_x);
 };
 
 struct Candidate {

@@ -6,9 +6,15 @@
 
 namespace fastcnn {
 
-namespace portable { extern const Level level; }
-namespace avx2 { extern const Level level; }
-namespace avx512 { extern const Level level; }
+namespace portable {
+extern const Level level;
+}
+namespace avx2 {
+extern const Level level;
+}
+namespace avx512 {
+extern const Level level;
+}
 
 const Level& level_at(int64_t level) {
   if (level == 0) return portable::level;
@@ -21,7 +27,8 @@ const Level& level_at(int64_t level) {
     return avx512::level;
   }
 #endif
-  throw std::invalid_argument("this processor lacks instruction-set level " + std::to_string(level));
+  throw std::invalid_argument("this processor lacks instruction-set level " +
+                              std::to_string(level));
 }
 
 const Screen* screen_at(int64_t level) {

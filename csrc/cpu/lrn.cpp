@@ -28,8 +28,13 @@ class Tiler {
  public:
   Tiler(const Kernels<T>& kernels, const Options& options, Storage storage, int64_t channels,
         int64_t positions, const char* x, const char* grad, char* out)
-      : kernels_(kernels), options_(options), storage_(storage), channels_(channels),
-        x_(x), grad_(grad), out_(out) {
+      : kernels_(kernels),
+        options_(options),
+        storage_(storage),
+        channels_(channels),
+        x_(x),
+        grad_(grad),
+        out_(out) {
     job_.before = std::min(options.size / 2, channels - 1);
     job_.after = std::clamp<int64_t>((options.size - 1) / 2, 0, channels - 1);
     job_.alpha = T(options.alpha / std::max<int64_t>(options.size, 1));
@@ -130,7 +135,8 @@ Tensor run(int64_t level, const Tensor& x, const char* grad, const Options& opti
   const int64_t kept = length / pool;
   const int64_t fitting = last ? ceil_div(kChannelsLastTile, channels)
                                : std::max<int64_t>(kChannelsFirstTile / channels, 512);
-  const int64_t positions = std::min(kept, round_up(ceil_div(kept, ceil_div(kept, fitting)), last ? 1 : 16));
+  const int64_t positions =
+      std::min(kept, round_up(ceil_div(kept, ceil_div(kept, fitting)), last ? 1 : 16));
   const int64_t tiles = ceil_div(kept, positions), threads = threads_for(2.0 * x.numel());
   const int64_t grain = std::min(ceil_div(kTaskElements, positions * pool * channels),
                                  ceil_div(samples * tiles, threads));

@@ -41,7 +41,8 @@ void prefer_huge_pages_op(Tensor tensor) {
 void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
 #ifdef MADV_HUGEPAGE
   const uintptr_t address = reinterpret_cast<uintptr_t>(data);
-  const uintptr_t first = (address + kHugePage - 1) & -kHugePage, end = (address + bytes) & -kHugePage;
+  const uintptr_t first = (address + kHugePage - 1) & -kHugePage,
+                  end = (address + bytes) & -kHugePage;
   if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
 #endif
 }

@@ -43,7 +43,8 @@ bool pack_quantized(const Screen& screen, const Filters<float>& block, const flo
 
 }  // namespace
 
-double screening_cost(int64_t distinct, int64_t texts, int64_t positions, int64_t dim, int64_t taps) {
+double screening_cost(int64_t distinct, int64_t texts, int64_t positions, int64_t dim,
+                      int64_t taps) {
   if (dim < 32 || dim > 1 << 16) return std::numeric_limits<double>::infinity();
   // As measured on Zen 4.
   const double product = 0.5 * distinct, quantizing = 24.0 * distinct / taps + 16;
@@ -51,7 +52,8 @@ double screening_cost(int64_t distinct, int64_t texts, int64_t positions, int64_
   return product + quantizing + shortlisting + rescoring;
 }
 
-QuantizedRows::QuantizedRows(const Screen& screen, const std::vector<const float*>& rows, int64_t dim)
+QuantizedRows::QuantizedRows(const Screen& screen, const std::vector<const float*>& rows,
+                             int64_t dim)
     : pointers(rows.size()), scales(rows.size()), memory(rows.size() * ceil_div(dim, 2) * 4) {
   const int64_t count = rows.size();
   run_ranges(count, 256, threads_for(count * dim / 4), [&](int64_t begin, int64_t end) {
@@ -62,7 +64,8 @@ QuantizedRows::QuantizedRows(const Screen& screen, const std::vector<const float
       pointers[i] = pairs;
     }
   });
-  if (std::any_of(scales.begin(), scales.end(), [](float s) { return std::isnan(s); })) pointers.clear();
+  if (std::any_of(scales.begin(), scales.end(), [](float s) { return std::isnan(s); }))
+    pointers.clear();
 }
 
 bool screen_block(const Screen& screen, const Chunk& chunk, const float* const* rows,
@@ -72,37 +75,37 @@ bool screen_block(const Screen& screen, const Chunk& chunk, const float* const* 
   const int64_t columns = block.columns(screen.lanes);
   const Scratch transposed(block.conv1d ? block.count * width * dim * sizeof(float) : 0);
   const float* weights = block.conv1d ? transposed.as<float>() : block.weights;
-  if (block.conv1d) transpose_filters(block.weights, block.count, dim, width, transposed.as<float>());
+  if (block.conv1d)
+    transpose_filters(block.weights, block.count, dim, width, transposed.as<float>());
 
   const Scratch memory((pairs + count) * columns * sizeof(int32_t) + kOverread);
   int32_t *panel = memory.as<int32_t>(), *projected = panel + pairs * columns;
   float floors[kLargestBlock] = {};
   if (!pack_quantized(screen, block, weights, dim, panel, floors)) return false;
-  screen.project(quantized.pointers.data(), count, pairs, panel, columns, projected);
+  screen.project(quantized.pointers.data(), count, pairs, panel, columns, columns, projected);
 
-  const auto count_windows = [&](int64_t size) {
-    return std::max<int64_t>(size + block.left + block.right - width + 1, 1);
-  };
-  const int64_t longest = count_windows(*std::max_element(chunk.sizes.begin(), chunk.sizes.end()));
+  const int64_t longest = block.windows(*std::max_element(chunk.sizes.begin(), chunk.sizes.end()));
   const int64_t capacity = block.count * (8 + longest / 8);
   const Scratch scores(longest * screen.lanes * sizeof(float)), list(capacity * sizeof(Candidate));
   Candidate* candidates = list.as<Candidate>();
 
   for (size_t text = 0; text < chunk.sizes.size(); ++text) {
-    const int64_t first = chunk.starts[text] - block.left, scored = count_windows(chunk.sizes[text]);
+    const int64_t first = chunk.starts[text] - block.left,
+                  scored = block.windows(chunk.sizes[text]);
     const int32_t* slots = chunk.slots.data() + first;
     float scale = 0;
-    for (int64_t t = 0; t < scored + width - 1; ++t) scale = std::max(scale, quantized.scales[slots[t]]);
-    const int64_t found = screen.shortlist({projected, quantized.scales.data(), slots, scored,
-                                            block.count, width, columns, floors,
-                                            scale * width * product_error(dim), scores.as<float>(),
-                                            candidates, capacity});
+    for (int64_t t = 0; t < scored + width - 1; ++t)
+      scale = std::max(scale, quantized.scales[slots[t]]);
+    const int64_t found = screen.shortlist(
+        {projected, quantized.scales.data(), slots, scored, block.count, width, columns, floors,
+         scale * width * product_error(dim), scores.as<float>(), candidates, capacity});
     if (found < 0) return false;
 
     float best[kLargestBlock];
     int32_t where[kLargestBlock] = {};
     std::fill_n(best, block.count, -std::numeric_limits<float>::infinity());
-    for (int64_t i = 0; i < found; ++i) {  // each filter's windows come in order: the first wins ties
+    for (int64_t i = 0; i < found;
+         ++i) {  // each filter's windows come in order: the first wins ties
       const auto [t, f] = candidates[i];
       const int32_t upcoming = candidates[std::min(i + 1, found - 1)].window;
       float score = 0;

@@ -9,7 +9,8 @@
 namespace fastcnn {
 
 // The cost of screening `distinct` rows, where projecting one in float32 costs 1.
-double screening_cost(int64_t distinct, int64_t texts, int64_t positions, int64_t dim, int64_t taps);
+double screening_cost(int64_t distinct, int64_t texts, int64_t positions, int64_t dim,
+                      int64_t taps);
 
 // A chunk's rows as int16 pairs, each row with its own scale.
 struct QuantizedRows {

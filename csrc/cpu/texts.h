@@ -45,7 +45,8 @@ struct Texts {
     if (ids) check_ids(ids, batch * length, rows);
     for (int64_t b = 0; lengths && b < batch; ++b) {
       if (lengths[b] < 0) {
-        throw std::invalid_argument("lengths holds the negative value " + std::to_string(lengths[b]));
+        throw std::invalid_argument("lengths holds the negative value " +
+                                    std::to_string(lengths[b]));
       }
     }
   }
@@ -110,23 +111,24 @@ struct Rows {
     copies = Scratch((in_place ? 1 : 1 + count) * dim * sizeof(T));
     T* zeros = copies.as<T>();
     std::fill_n(zeros, dim, T(0));
-    run_ranges(count, 256, in_place ? 1 : threads_for(count * dim), [&](int64_t begin, int64_t end) {
-      std::vector<T> addend(texts.static_table ? dim : 0);
-      for (int64_t i = begin; i < end; ++i) {
-        if (ids[i] == kOutside) {
-          pointers[i] = zeros;
-        } else if (in_place) {
-          pointers[i] = reinterpret_cast<const T*>(texts.table + ids[i] * bytes);
-        } else {
-          T* copy = zeros + (1 + i) * dim;
-          pointers[i] = copy;
-          kernels.widen(texts.table + ids[i] * bytes, texts.storage, dim, copy);
-          if (!texts.static_table) continue;
-          kernels.widen(texts.static_table + ids[i] * bytes, texts.storage, dim, addend.data());
-          for (int64_t d = 0; d < dim; ++d) copy[d] += addend[d];
-        }
-      }
-    });
+    run_ranges(
+        count, 256, in_place ? 1 : threads_for(count * dim), [&](int64_t begin, int64_t end) {
+          std::vector<T> addend(texts.static_table ? dim : 0);
+          for (int64_t i = begin; i < end; ++i) {
+            if (ids[i] == kOutside) {
+              pointers[i] = zeros;
+            } else if (in_place) {
+              pointers[i] = reinterpret_cast<const T*>(texts.table + ids[i] * bytes);
+            } else {
+              T* copy = zeros + (1 + i) * dim;
+              pointers[i] = copy;
+              kernels.widen(texts.table + ids[i] * bytes, texts.storage, dim, copy);
+              if (!texts.static_table) continue;
+              kernels.widen(texts.static_table + ids[i] * bytes, texts.storage, dim, addend.data());
+              for (int64_t d = 0; d < dim; ++d) copy[d] += addend[d];
+            }
+          }
+        });
   }
 };
 

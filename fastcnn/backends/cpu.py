@@ -35,7 +35,11 @@ def _wide(tensor: Tensor) -> Tensor:
     return tensor if tensor.itemsize >= 4 else tensor.float()
 
 
-def _lazy_zeros(like: Tensor) -> Tensor:
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)  # `to` alone takes 2 us
+
+
+def lazy_zeros(like: Tensor) -> Tensor:
     """Zeros that cost only the huge pages written to: the system clears those as they fault."""
     if like.nbytes < 8 * _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
         return torch.zeros_like(like)
@@ -56,9 +60,10 @@ def conv_pool_forward(
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
     weights, biases = [_wide(w) for w in weights], [_wide(b) for b in biases]
-    features, windows = call("conv_pool_forward", ids, table, static_table, weights, biases, lengths, padding
+    features, windows = call(
+        "conv_pool_forward", ids, table, static_table, weights, biases, lengths, padding
     )
-    return features.to(dtype), windows
+    return _cast(features, dtype), windows
 
 
 def conv_pool_backward(
@@ -76,22 +81,21 @@ def conv_pool_backward(
 ) -> list[Tensor]:
     grad, wide_weights = _wide(grad), [_wide(weight) for weight in weights]
     # A half-precision table's gradient is summed in float32, over the rows in use only.
-    dense = _lazy_zeros(table) if table_grad == "dense" and table.dtype == grad.dtype else None
+    dense = lazy_zeros(table) if table_grad == "dense" and table.dtype == grad.dtype else None
     compact = table_grad != "none" and dense is None
     pairs = zip(wide_weights, weight_grads, strict=True)
     filter_grads = [torch.empty_like(w) if asked else w.new_empty(0) for w, asked in pairs]
     filter_grads.append(grad.new_empty(grad.shape[1] if bias_grads else 0))
     inputs = (grad, windows, ids, table, static_table, wide_weights, padding, padding_idx)
-    rows, values = call("conv_pool_backward", *inputs, compact, dense, filter_grads
-    )
+    rows, values = call("conv_pool_backward", *inputs, compact, dense, filter_grads)
 
     grads = [] if dense is None else [dense]
     if table_grad == "sparse":
         grads = [rows, values.to(table.dtype)]
     elif compact:
-        grads = [_lazy_zeros(table)]
+        grads = [lazy_zeros(table)]
         grads[0].flatten(0, -2).index_copy_(0, rows, values.to(table.dtype))
-    return grads + [g.to(weights[0].dtype) for g in filter_grads if g.numel()]
+    return grads + [_cast(g, weights[0].dtype) for g in filter_grads if g.numel()]
 
 
 @dataclass(frozen=True)

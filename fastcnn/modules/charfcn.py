@@ -41,7 +41,7 @@ class LRNCharFCN(reference.LRNCharFCN):
         return None
 
     def _block(self, index: int, x: Tensor) -> Tensor:
-        """One convolution with its ReLU, pool and LRN, from ids [N, L] or [N, L, C] to [N, L', C']."""
+        """A convolution, ReLU, pool and LRN, from ids [N, L] or [N, L, C] to [N, L', C']."""
         conv: Any = self.convs[index]
         scores = (convolve if index else look_up)(x, conv.weight, conv.bias).transpose(1, 2)
         constants: Any = self.lrn_constants
@@ -56,7 +56,7 @@ class LRNCharFCN(reference.LRNCharFCN):
         """As `_whole`, computing the blank tail once."""
         length = ids.shape[1]
         live = ((ids != 0) * torch.arange(1, length + 1, device=ids.device)).amax(dim=1)
-        widths = [conv.weight.shape[2] for conv in self.body_layers()]  # type: ignore[index]
+        widths = [conv.weight.shape[2] for conv in self.body_layers()]
         layers = list(zip(widths, self.pools, strict=True))
         strips, last = plan_strips(live.cpu().numpy(), length, layers)
         # One transfer, since each makes a GPU wait.

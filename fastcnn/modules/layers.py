@@ -10,8 +10,6 @@ from torch.nn.modules import module as torch_module
 from fastcnn.functional import conv_pool_windows
 from fastcnn.reference.textcnn import conv_padding, embed_layers, pool_layers
 
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-
 
 def fused_features(
     ids: Tensor,
@@ -90,7 +88,15 @@ def call_obstacle(layer: nn.Module, kind: type[nn.Module]) -> str | None:
     """Name what makes calling `layer` differ from `kind.forward`."""
     if type(layer).forward is not kind.forward or "forward" in layer.__dict__:
         return f"{type(layer).__name__}'s own forward"
-    for hooks in _HOOKS:
-        if getattr(layer, hooks) or getattr(torch_module, f"_global{hooks}"):
-            return f"hooks on {type(layer).__name__} (pruning and the old weight_norm add one)"
+    if (
+        layer._forward_hooks
+        or layer._forward_pre_hooks
+        or layer._backward_hooks
+        or layer._backward_pre_hooks
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    ):
+        return f"hooks on {type(layer).__name__} (pruning and the old weight_norm add one)"
     return None

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastcnn import backends
-from fastcnn.ops.registry import refuse_second_derivatives, register
+from fastcnn.ops.registry import is_traced, refuse_second_derivatives, register
 
 
 def _contiguous(tensor: Tensor | None) -> Tensor | None:
@@ -45,7 +45,7 @@ def _forward(backend: str, *arguments: Any) -> tuple[Tensor, Tensor]:
     )
 
 
-def _zero_gradients(sparse_rows: int, *arguments: Any) -> list[Tensor]:
+def _zero_gradients(sparse_rows: Any, *arguments: Any) -> list[Tensor]:
     grad, _, _, table, _, weights, _, _, table_grad, weight_grads, bias_grads = arguments
     grads = []
     if table_grad == "dense":
@@ -93,6 +93,10 @@ backward_op = register(
 )
 
 
+def forward(backend: str, ids: Tensor | None, table: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    return (forward_op if is_traced(table) else _forward)(backend, ids, table, *rest)
+
+
 class ConvPool(torch.autograd.Function):
     """Saves the winning windows, and neither the embedded text nor the feature maps."""
 
@@ -109,7 +113,7 @@ class ConvPool(torch.autograd.Function):
         backend, padding, dtype, _, _ = ctx.options = options
         widths = len(padding) // 2
         weights, biases = list(parameters[:widths]), list(parameters[widths:])
-        features, windows = forward_op(
+        features, windows = forward(
             backend, ids, table, static_table, weights, biases, lengths, padding, dtype
         )
         ctx.save_for_backward(windows, ids, table, static_table, *weights)
@@ -128,7 +132,8 @@ class ConvPool(torch.autograd.Function):
         need_weights, need_biases = needs[: len(weights)], needs[len(weights) :]
         table_grad = "none" if not need_table else "sparse" if sparse else "dense"
         inputs = (grad, windows, ids, table, static_table, weights, padding, padding_idx)
-        computed = iter(backward_op(backend, *inputs, table_grad, need_weights, any(need_biases)))
+        run = backward_op if is_traced(grad) else _backward
+        computed = iter(run(backend, *inputs, table_grad, need_weights, any(need_biases)))
 
         grads = [next(computed) if need_table else None]
         if table_grad == "sparse":
@@ -138,7 +143,7 @@ class ConvPool(torch.autograd.Function):
             ]
         grads += [next(computed) if need else None for need in need_weights]
         if any(need_biases):
-            grads += next(computed).split([weight.shape[0] for weight in weights])
+            grads += next(computed).split_with_sizes([weight.shape[0] for weight in weights])
         else:
             grads += [None] * len(need_biases)
         return None, None, None, None, *grads

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastcnn import backends
-from fastcnn.ops.registry import refuse_second_derivatives, register
+from fastcnn.ops.registry import is_traced, refuse_second_derivatives, register
 
 _OPTIONS = "bool channels_last, int pool, int size, float alpha, float beta, float k"
 
@@ -41,6 +41,12 @@ backward_op = register(
 )
 
 
+def lrn(x: Tensor, backend: str, options: tuple[Any, ...]) -> Tensor:
+    if x.requires_grad and torch.is_grad_enabled():
+        return LRN.apply(x, backend, options)
+    return (forward_op if is_traced(x) else _forward)(backend, x, *options)
+
+
 class LRN(torch.autograd.Function):
     """Saves only the input."""
 
@@ -48,9 +54,10 @@ class LRN(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, backend: str, options: tuple[Any, ...]) -> Tensor:
         ctx.backend, ctx.options = backend, options
         ctx.save_for_backward(x)
-        return forward_op(backend, x, *options)
+        return lrn(x, backend, options)  # gradients are off in here
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         refuse_second_derivatives()
-        return backward_op(ctx.backend, grad, *ctx.saved_tensors, *ctx.options), None, None
+        run = backward_op if is_traced(grad) else _backward
+        return run(ctx.backend, grad, *ctx.saved_tensors, *ctx.options), None, None

@@ -17,7 +17,7 @@ def sides(padding: int | str, width: int) -> tuple[int, int]:
 
 def per_width(name: str, value: Padding, count: int) -> list[int | str]:
     """Repeat a single setting for every filter width."""
-    if isinstance(value, str) or not hasattr(value, "__len__"):
+    if isinstance(value, (int, str)) or not hasattr(value, "__len__"):
         return [value] * count
     if len(value) != count:
         raise ValueError(f"{name} has {len(value)} entries for {count} filter widths")

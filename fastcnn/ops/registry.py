@@ -16,6 +16,15 @@ def register(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) 
     return getattr(torch.ops.fastcnn, name).default
 
 
+def is_traced(tensor: torch.Tensor) -> bool:
+    """Whether a call must go through its operator. Eager calls skip it, and 20 us of dispatch."""
+    return (
+        torch.compiler.is_compiling()
+        or type(tensor) not in (torch.Tensor, torch.nn.Parameter)
+        or torch._C._len_torch_dispatch_stack() > 0
+    )
+
+
 def refuse_second_derivatives() -> None:
     if torch.is_grad_enabled():
         raise RuntimeError(

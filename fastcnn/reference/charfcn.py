@@ -24,7 +24,8 @@ class LRNCharFCN(nn.Module):
     """A character-level network on ids [B, L], where 0 is blank and 1.. are the alphabet.
 
     Shorter input is completed with blanks. On longer input the convolutional head gives the
-    maximum of its logits over positions. `head="dense"` is LRN-CharCNN, and with `lrn=False` CharCNN.
+    maximum of its logits over positions. `head="dense"` gives LRN-CharCNN, and with `lrn=False`
+    as well, CharCNN.
 
     Args:
         large: 1,024 channels and 2,048 hidden units, in place of 256 and 1,024.
@@ -90,8 +91,8 @@ class LRNCharFCN(nn.Module):
 
         From independent random weights, nine layers stay at chance for hundreds of steps.
         """
-        body: list[Any] = self.body_layers()
-        head: list[Any] = [*self.hidden_layers(), self.output]
+        body = self.body_layers()
+        head = [*self.hidden_layers(), self.output]
         for layer in (*body, *head):
             _centred_normal_(layer.weight, gain=0.02 if layer is self.output else 2.0)
             layer.bias.zero_()
@@ -106,10 +107,10 @@ class LRNCharFCN(nn.Module):
         shared = _centred_normal_(torch.empty_like(taps[..., :1]), gain=2.0 / self.head_positions)
         taps.mul_(0.1).add_(shared)
 
-    def body_layers(self) -> list[nn.Module]:
+    def body_layers(self) -> list[Any]:
         return list(self.convs)[: len(self.pools)]
 
-    def hidden_layers(self) -> list[nn.Module]:
+    def hidden_layers(self) -> list[Any]:
         return list(self.convs)[len(self.pools) :] if self.head == "conv" else list(self.dense)
 
     def forward(self, ids: Tensor) -> Tensor:
@@ -123,7 +124,7 @@ class LRNCharFCN(nn.Module):
         symbols = torch.arange(1, self.alphabet_size + 1, device=ids.device)
         x = (ids[:, None, :] == symbols[:, None]).to(self.output.weight.dtype)
         for conv, pool in zip(self.body_layers(), self.pools, strict=True):
-            x = relu_pool_lrn(conv(x), pool, *self.lrn_constants)  # type: ignore[arg-type]
+            x = relu_pool_lrn(conv(x), pool, *self.lrn_constants)
         if self.head == "dense":
             x = x.flatten(1)
         for layer in self.hidden_layers():

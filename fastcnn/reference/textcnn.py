@@ -90,7 +90,9 @@ class TextCNN(nn.Module):
                     f"pretrained has the shape {list(pretrained.shape)}, "
                     f"not [{vocab_size}, {embed_dim}]"
                 )
-            pretrained = pretrained.to(torch.get_default_device(), torch.get_default_dtype()).clone()
+            pretrained = pretrained.to(
+                torch.get_default_device(), torch.get_default_dtype()
+            ).clone()
         self.mask_padding = mask_padding
         self.embedding: nn.Embedding | None = None
         self.static_embedding: nn.Embedding | None = None
@@ -115,7 +117,10 @@ class TextCNN(nn.Module):
         """Build the model of the common Chinese tutorials from their `Config` object."""
         pretrained = getattr(config, "embedding_pretrained", None)
         if pretrained is None:
-            rows, dim = config.n_vocab, config.embed if hasattr(config, "embed") else config.embed_dim
+            rows, dim = (
+                config.n_vocab,
+                config.embed if hasattr(config, "embed") else config.embed_dim,
+            )
             options = {"padding_idx": rows - 1, **options}
         else:
             rows, dim = pretrained.shape

@@ -32,7 +32,9 @@ class Tutorial(nn.Module):
     def forward(self, inputs):
         x = self.embedding(inputs[0]).unsqueeze(1)
         maps = [F.relu(conv(x)).squeeze(3) for conv in self.convs]
-        return self.fc(self.dropout(torch.cat([F.max_pool1d(m, m.size(2))[..., 0] for m in maps], 1)))
+        return self.fc(
+            self.dropout(torch.cat([F.max_pool1d(m, m.size(2))[..., 0] for m in maps], 1))
+        )
 
 
 def config(**changes):

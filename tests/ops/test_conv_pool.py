@@ -26,6 +26,13 @@ SHAPES = {
     "many-filters-conv1d": {"widths": (3, 1), "filters": (70, 33), "dim": 37, "conv1d": True},
     "wide-embedding": {"dim": 333},
     "long": {"batch": 2, "length": 300, "rows": 200},
+    "few-windows": {
+        "batch": 9,
+        "rows": 200,
+        "widths": (8, 9),
+        "filters": (32, 30),
+        "padding": [0, 1],
+    },
     "shorter-than-filter": {"length": 2, "widths": (2, 5)},
     "length-0": {"length": 0},
     "length-0-floats": {"length": 0, "floats": True},
@@ -152,7 +159,9 @@ def test_strided_inputs_and_int32_ids(target):
 def test_only_trained_tensors_get_a_gradient(target, trained):
     case = make_case().to(target.device)
     expected = case.run(reference)[trained]
-    leaf = {"table": case.table, "weights[1]": case.weights[1], "biases[0]": case.biases[0]}[trained]
+    leaf = {"table": case.table, "weights[1]": case.weights[1], "biases[0]": case.biases[0]}[
+        trained
+    ]
     leaf.requires_grad_()
     features = case.forward(functional)
     with torch.no_grad():

@@ -138,7 +138,9 @@ def test_block_without_normalisation_is_exact_on_ties(target, dtype):
     x[0, 0, 4] = float("nan")
     expected = run(lambda x: reference.relu_pool_lrn(x, 3, 0), x)
     with poisoned_outputs():
-        assert_identical(run(lambda x: functional.relu_pool_lrn(x, 3, 0), x, target.device), expected)
+        assert_identical(
+            run(lambda x: functional.relu_pool_lrn(x, 3, 0), x, target.device), expected
+        )
 
 
 @LAYOUTS

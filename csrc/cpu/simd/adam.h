@@ -7,9 +7,6 @@ struct AdamLanes {
 
 template <bool Fed, int N>
 FASTCNN_INLINE AdamLanes<N> adam_compute(const AdamRow& row, int64_t at) {
-  __builtin_prefetch(row.weights + at + row.ahead, 1);
-  __builtin_prefetch(row.mean + at + row.ahead);
-  __builtin_prefetch(row.square + at + row.ahead);
   Vec<float, N> mean = load<float, N>(row.mean + at) * row.decay1;
   Vec<float, N> square = load<float, N>(row.square + at) * row.decay2;
   if constexpr (Fed) {

@@ -15,7 +15,8 @@ namespace {
 
 #ifdef __x86_64__
 #include "screen.h"
-constexpr Screen kScreenRoutines = {kLanes<float>, dot, quantize, pack<int32_t>, project<int32_t>, shortlist};
+constexpr Screen kScreenRoutines = {kLanes<float>,    dot,      quantize, pack<int32_t>,
+                                    project<int32_t>, shortlist};
 constexpr const Screen* kScreen = &kScreenRoutines;
 #else
 constexpr const Screen* kScreen = nullptr;

@@ -21,7 +21,8 @@ FASTCNN_INLINE Vec<float, N> positive_power(Vec<float, N> base, float exponent) 
     const Wide mantissa =
         __builtin_convertvector((Vec<float, N>)((Bits)base - octave * (1 << 23)), Wide);
     const Wide z = (mantissa - 1) / (mantissa + 1), z2 = z * z;
-    const Wide atanh = z * (1 + z2 * (1. / 3 + z2 * (1. / 5 + z2 * (1. / 7 + z2 * (1. / 9 + z2 * (1. / 11))))));
+    const Wide atanh =
+        z * (1 + z2 * (1. / 3 + z2 * (1. / 5 + z2 * (1. / 7 + z2 * (1. / 9 + z2 * (1. / 11))))));
     Wide log2 = (__builtin_convertvector(octave, Wide) + atanh * (2 / M_LN2)) * double(exponent);
     log2 = log2 > 200 ? splat<double, N>(200) : log2;
     log2 = log2 < -200 ? splat<double, N>(-200) : log2;
@@ -61,13 +62,13 @@ FASTCNN_INLINE Vec<T, N> window_sum(const T* centre, int64_t shift, int64_t befo
 
 // Visits every vector of a job: `at` in the tensors, `own` in the scratch arrays. A run's last
 // vector overlaps the one before, which is harmless since no pass reads what it writes.
-#define FASTCNN_EACH_VECTOR(...)                                              \
-  for (int64_t row = 0; row < job.rows; ++row) {                              \
-    for (int64_t step = 0; step < job.count; step += N) {                     \
-      const int64_t i = std::min<int64_t>(step, job.count - N);               \
+#define FASTCNN_EACH_VECTOR(...)                                                 \
+  for (int64_t row = 0; row < job.rows; ++row) {                                 \
+    for (int64_t step = 0; step < job.count; step += N) {                        \
+      const int64_t i = std::min<int64_t>(step, job.count - N);                  \
       const int64_t at = row * job.pitch + i, own = row * job.scratch_pitch + i; \
-      __VA_ARGS__                                                             \
-    }                                                                         \
+      __VA_ARGS__                                                                \
+    }                                                                            \
   }
 
 // The forward pass if `grad` is null.
@@ -88,8 +89,7 @@ void lrn_passes(const LrnJob<T> job, const T* x, const T* grad, T* out) {
       const V sum = window_sum<T, N>(job.squares + own, job.shift, job.before, job.after);
       const V base = job.k + job.alpha * sum;
       const V direct = load<T, N>(grad + at) / power<T, N, How>(base, job.beta);
-      store(job.direct + own, direct);
-      store(job.shares + own, direct * load<T, N>(x + at) / base);)
+      store(job.direct + own, direct); store(job.shares + own, direct * load<T, N>(x + at) / base);)
   const T slope = 2 * job.alpha * job.beta;
   FASTCNN_EACH_VECTOR(
       const V sum = window_sum<T, N>(job.shares + own, job.shift, job.after, job.before);

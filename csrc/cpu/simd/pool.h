@@ -9,7 +9,8 @@ void pool_texts(const PoolJob<T>& job, int64_t filter) {
   const Stored* const* projections = reinterpret_cast<const Stored* const*>(job.projections);
   for (int64_t text = 0; text < job.texts; ++text) {
     const int64_t first = job.starts[text] - job.left;
-    const int64_t last = first + std::max<int64_t>(job.sizes[text] + job.left + job.right - width, 0);
+    const int64_t last =
+        first + std::max<int64_t>(job.sizes[text] + job.left + job.right - width, 0);
     Vec<T> best[Vectors];
     Index where[Vectors];
     FASTCNN_UNROLL

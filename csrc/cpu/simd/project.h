@@ -65,7 +65,8 @@ constexpr int kTileRows = std::min(8, FASTCNN_REGISTERS * 3 / 4 / Vectors);
 // Keeps `live` of its rows' products, and prefetches the rows at `next`.
 template <class T, int Rows, int Vectors>
 FASTCNN_INLINE void project_tile(const T* const* rows, const T* const* next, int64_t live,
-                                 int64_t dim, const T* panel, int64_t columns, T* out) {
+                                 int64_t dim, const T* panel, int64_t pitch, int64_t columns,
+                                 T* out) {
   constexpr int64_t line = 64 / sizeof(T);
   const T* row[Rows];
   Vec<T> sum[Rows][Vectors];
@@ -80,7 +81,7 @@ FASTCNN_INLINE void project_tile(const T* const* rows, const T* const* next, int
     for (int r = 0; r < Rows; ++r) {
       if (next) __builtin_prefetch(next[r] + d, 0, 2);
     }
-    for (const int64_t stop = std::min(d + line, dim); d < stop; ++d, panel += columns) {
+    for (const int64_t stop = std::min(d + line, dim); d < stop; ++d, panel += pitch) {
       Vec<T> weight[Vectors];
       FASTCNN_UNROLL
       for (int v = 0; v < Vectors; ++v) weight[v] = load(panel + v * kLanes<T>);
@@ -103,27 +104,29 @@ FASTCNN_INLINE void project_tile(const T* const* rows, const T* const* next, int
 // Rows [0, count) times `vectors` columns of vectors; `known` rows may be prefetched.
 template <class T, int Vectors = kTileVectors>
 void project_strip(int64_t vectors, const T* const* rows, int64_t count, int64_t known, int64_t dim,
-                   const T* panel, int64_t columns, T* out) {
+                   const T* panel, int64_t pitch, int64_t columns, T* out) {
   if constexpr (Vectors > 1) {
     if (vectors < Vectors) {
-      return project_strip<T, Vectors - 1>(vectors, rows, count, known, dim, panel, columns, out);
+      return project_strip<T, Vectors - 1>(vectors, rows, count, known, dim, panel, pitch, columns,
+                                           out);
     }
   }
   constexpr int full = kTileRows<Vectors>, half = full / 2;
   int64_t r = 0;
   for (; r + half < count; r += full) {
     const T* const* next = r + 2 * full <= known ? rows + r + full : nullptr;
-    project_tile<T, full, Vectors>(rows + r, next, count - r, dim, panel, columns, out + r * columns);
+    project_tile<T, full, Vectors>(rows + r, next, count - r, dim, panel, pitch, columns,
+                                   out + r * columns);
   }
   if (r < count) {
-    project_tile<T, half, Vectors>(rows + r, nullptr, count - r, dim, panel, columns,
+    project_tile<T, half, Vectors>(rows + r, nullptr, count - r, dim, panel, pitch, columns,
                                    out + r * columns);
   }
 }
 
 template <class T>
-void project(const T* const* rows, int64_t count, int64_t dim, const T* panel, int64_t columns,
-             T* out) {
+void project(const T* const* rows, int64_t count, int64_t dim, const T* panel, int64_t pitch,
+             int64_t columns, T* out) {
   constexpr int64_t group = 48;  // rows that stay in cache while every strip passes over them
   const int64_t vectors = columns / kLanes<T>;
   const int64_t strips = (vectors + kTileVectors - 1) / kTileVectors;
@@ -132,7 +135,7 @@ void project(const T* const* rows, int64_t count, int64_t dim, const T* panel, i
       const int64_t first = vectors * strip / strips, last = vectors * (strip + 1) / strips;
       const int64_t column = first * kLanes<T>;
       project_strip<T>(last - first, rows + r, std::min(group, count - r), count - r, dim,
-                       panel + column, columns, out + r * columns + column);
+                       panel + column, pitch, columns, out + r * columns + column);
     }
   }
 }

@@ -11,7 +11,7 @@ void relu_pool(const T* x, int64_t rows, int64_t pool, int64_t channels, T* pool
       Vec<T, N> best = {};
       for (int64_t i = 0; i < pool; ++i) {
         const Vec<T, N> value = load<T, N>(x + i * channels + c);
-        best = (value > best) | (value != value) ? value : best;
+        best = ((value > best) | (value != value)) ? value : best;
       }
       store(pooled + c, best);
     }

@@ -53,8 +53,10 @@ template <class T, int N = kLanes<T>>
 FASTCNN_INLINE Vec<T, N> square_root(Vec<T, N> value) {
   Vec<T, N> root;
   for (int i = 0; i < N; ++i) {
-    if constexpr (sizeof(T) == 4) root[i] = __builtin_sqrtf(value[i]);
-    else root[i] = __builtin_sqrt(value[i]);
+    if constexpr (sizeof(T) == 4)
+      root[i] = __builtin_sqrtf(value[i]);
+    else
+      root[i] = __builtin_sqrt(value[i]);
   }
   return root;
 }

@@ -1,0 +1,152 @@
+"""Each CPU kernel's share of this machine's measured FMA peak or copy bandwidth.
+
+python -m bench.limits [--results FILE]
+"""
+
+import argparse
+import ctypes
+import json
+import subprocess
+import tempfile
+import timeit
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+import fastcnn
+from bench import results
+from bench.timing import Call, rotate
+from bench.workloads import REAL, WORST_CASE
+from fastcnn.backends import cpu
+
+# Twelve independent chains hide the latency of the widest FMA that the compiler has here.
+_PEAK_SOURCE = """
+#define EACH _Pragma("GCC unroll 12") for (int i = 0; i < 12; ++i)
+typedef float Vec __attribute__((vector_size(%d)));
+float chains(long steps, float scale) {
+  Vec sums[12], total = {};
+  EACH sums[i] = total + (float)i;
+  while (steps--) EACH sums[i] = sums[i] * scale + scale;
+  EACH total += sums[i];
+  return total[0] + total[sizeof total / 4 - 1];
+}
+"""
+
+
+def best_seconds(call: Call) -> float:
+    return min(timeit.repeat(call, number=2, repeat=7)) / 2
+
+
+def peak_flops() -> float:
+    lanes, threads, steps = 4 << cpu.LEVELS.index(cpu.level), torch.get_num_threads(), 8_000_000
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(threads) as pool:
+        command = (
+            f"cc -O2 -march=native -mtune=generic -ffp-contract=fast -shared -fPIC -x c - -o {folder}/peak.so"
+        )
+        subprocess.run(command.split(), input=_PEAK_SOURCE % (4 * lanes), text=True, check=True)
+        chains = ctypes.CDLL(f"{folder}/peak.so").chains
+        arguments = [ctypes.c_long(steps)] * threads, [ctypes.c_float(0.5)] * threads
+        return (
+            24 * lanes * steps * threads / best_seconds(lambda: list(pool.map(chains, *arguments)))
+        )
+
+
+def copy_bandwidth() -> float:
+    source, target = torch.ones(2, 1 << 26)
+    return 2 * source.nbytes / best_seconds(lambda: target.copy_(source))
+
+
+def kernels() -> Iterator[tuple[str, str, float, Call]]:
+    """Name, the limit that binds it, the FLOPs or bytes that its algorithm needs, and a call."""
+    for workload in (REAL[0], WORST_CASE):
+        model, ids = workload.model().requires_grad_(False), workload.batches()[0][0]
+        table, weights = model.embedding.weight, [conv.weight for conv in model.convs]
+        inputs, per_row = (ids, table, None, weights), 2 * sum(w.numel() for w in weights)
+        forward = (*inputs, [], None, [0] * 6, torch.float32)
+        name = "Projection" if workload is REAL[0] else "Screened projection"
+        flops = per_row * len(ids.unique())
+        yield (
+            f"{name} + pool, {workload.name}",
+            "FMA",
+            flops,
+            lambda a=forward: cpu.conv_pool_forward(*a),
+        )
+        if workload is REAL[0]:
+            features, windows = cpu.conv_pool_forward(*forward)
+            backward = (features + 1, windows, *inputs, [0] * 6, -1, "sparse", [True] * 3, True)
+            flops = 2 * per_row * len(ids) * (windows >= 0).float().mean().item()
+            yield (
+                "Backward, titles-char",
+                "FMA",
+                flops,
+                lambda a=backward: cpu.conv_pool_backward(*a),
+            )
+
+    model, texts = REAL[1].model(), [ids for ids, _ in REAL[1].batches()]
+    moved = 4 * 2304 * sum(len(ids.unique()) for ids in texts) / len(texts)
+    yield "Frozen pool, articles-word", "copy", moved, rotate(fastcnn.freeze(model, 1 << 30), texts)
+
+    x, grad, constants = *torch.randn(2, 128, 256, 336), (9, 1e-3, 0.75, 1.0)
+    yield "LRN forward", "copy", 2 * x.nbytes, lambda: cpu.lrn_forward(x, False, 0, *constants)
+    yield (
+        "LRN backward",
+        "copy",
+        3 * x.nbytes,
+        lambda: cpu.lrn_backward(grad, x, False, 0, *constants),
+    )
+    scores, pooled = torch.randn(128, 336, 256), torch.randn(128, 112, 256)
+    block = (scores, True, 3, *constants)
+    yield "ReLU + pool + LRN forward", "copy", 4 * pooled.nbytes, lambda: cpu.lrn_forward(*block)
+    yield (
+        "ReLU + pool + LRN backward",
+        "copy",
+        7 * pooled.nbytes,
+        lambda: cpu.lrn_backward(pooled, *block),
+    )
+
+    strip, weight = torch.randn(16, 270, 256), torch.randn(256, 256, 7)
+    sparse = torch.randn(16, 264, 256) * (torch.rand(16, 264, 256) < 0.2)
+    flops = 2 * 16 * 264 * weight.numel()
+    yield (
+        "Character convolution",
+        "FMA",
+        flops,
+        lambda: cpu.call("char_conv_forward", strip, weight, None),
+    )
+    for side in ("input", "weight"):
+        call = (f"char_conv_{side}_gradient", sparse, strip, weight)
+        yield f"Its {side} gradient, 80% zeros", "FMA", 0.2 * flops, lambda a=call: cpu.call(*a)
+    ids, table = torch.randint(70, (64, 1014)), torch.randn(7, 70, 256)
+    moved = 4 * 64 * 1008 * 256
+    yield "Character lookup", "copy", moved, lambda: cpu.call("char_lookup_forward", ids, table)
+
+
+def table(measured: dict) -> str:
+    lines = ["| Kernel | Rate | Limit | Share |", "|---|---|---|---|"]
+    for name, limit, rate in measured["kernels"]:
+        unit, peak = "GFLOP/s" if limit == "FMA" else "GB/s", measured["limits"][limit]
+        lines.append(
+            f"| {name} | {rate / 1e9:.0f} {unit} | {limit}, {peak / 1e9:.0f} | {rate / peak:.0%} |"
+        )
+    return "\n".join(lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--results", type=Path, default=results.FOLDER / "latest-limits.json")
+    path = parser.parse_args().results
+    measured = {
+        "machine": results.machine(),
+        "limits": {"FMA": peak_flops(), "copy": copy_bandwidth()},
+        "kernels": [
+            (name, limit, work / best_seconds(call)) for name, limit, work, call in kernels()
+        ],
+    }
+    path.write_text(json.dumps(measured, indent=1) + "\n")
+    print(table(measured))
+
+
+if __name__ == "__main__":
+    main()
