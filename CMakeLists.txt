@@ -1,0 +1,50 @@
+# For IDEs, other compilers and sanitizers; setup.py is the build that installs. The libraries land
+# in <build>/fastcnn. See docs/contributing.md.
+cmake_minimum_required(VERSION 3.18)
+project(fastcnn LANGUAGES CXX)
+
+option(FASTCNN_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/fastcnn)
+if(FASTCNN_SANITIZE)
+  add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+elseif(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+
+# Torch's own CMake package would demand a CUDA toolkit under a CUDA build of torch.
+function(find_python_package name variable)
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c
+            "import importlib.util as u; print(u.find_spec('${name}').submodule_search_locations[0])"
+    OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE RESULT_VARIABLE failed)
+  if(failed)
+    message(FATAL_ERROR "${name} is not installed for ${Python_EXECUTABLE}")
+  endif()
+  set(${variable} ${folder} PARENT_SCOPE)
+endfunction()
+find_python_package(torch TORCH_FOLDER)
+find_python_package(pybind11 PYBIND11_FOLDER)
+
+add_library(stable_torch INTERFACE)
+target_include_directories(stable_torch SYSTEM INTERFACE ${TORCH_FOLDER}/include)
+target_compile_definitions(stable_torch INTERFACE TORCH_TARGET_VERSION=0x020a000000000000)
+target_link_directories(stable_torch INTERFACE ${TORCH_FOLDER}/lib)
+target_link_libraries(stable_torch INTERFACE torch_cpu c10)
+
+file(GLOB_RECURSE CPU_SOURCES CONFIGURE_DEPENDS csrc/cpu/*.cpp)
+add_library(_cpu MODULE ${CPU_SOURCES})
+set_target_properties(_cpu PROPERTIES PREFIX "" SUFFIX ".abi3.so")
+target_compile_options(_cpu PRIVATE -ffp-contract=fast -fno-math-errno -Wno-psabi)
+target_link_libraries(_cpu PRIVATE stable_torch)
+
+file(GLOB TEXT_SOURCES CONFIGURE_DEPENDS csrc/text/*.cpp)
+Python_add_library(_text MODULE WITH_SOABI ${TEXT_SOURCES})
+target_include_directories(_text SYSTEM PRIVATE ${PYBIND11_FOLDER}/include)
