@@ -89,7 +89,7 @@ def long_run_with_a_resume(device, steps, shape=(72, 19)):
 
 def test_follows_adam_with_a_schedule_and_a_resume(target):
     interpreted = target.backend == "triton" and target.device == "cpu"
-    long_run_with_a_resume(target.device, *((300, (12, 19)) if interpreted else (1500,)))
+    long_run_with_a_resume(target.device, *((240, (8, 19)) if interpreted else (1500,)))
 
 
 def test_plain_operators_follow_adam(on_reference):

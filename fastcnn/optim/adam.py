@@ -29,7 +29,7 @@ class Adam(torch.optim.Adam):
     The moments of idle rows decay only on demand: read them from `state_dict()`, not `state`.
     """
 
-    @wraps(torch.optim.Adam.__init__, assigned=())
+    @wraps(torch.optim.Adam.__init__, assigned=())  # type: ignore[misc]
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._step_supports_amp_scaling = False  # GradScaler unscales, and skips a step, itself
@@ -59,14 +59,15 @@ class Adam(torch.optim.Adam):
         return loss
 
     def _step_group(self, group: dict[str, Any]) -> None:
-        dense: dict[bool, list[Tensor]] = {}
+        tables = []
+        dense: dict[bool, list[Tensor]] = {}  # by whether they can be fused
         for param in group["params"]:
             if param.grad is None:
                 continue
-            state = self.state[param]
             if suits_rows(group, param):
-                step_rows(group, param, state)
+                tables.append(param)
                 continue
+            state = self.state[param]
             update_idle_moments(state)
             fused = _can_fuse(group, param)
             if not state:
@@ -77,6 +78,8 @@ class Adam(torch.optim.Adam):
             dense.setdefault(fused, []).append(param)
         for fused, params in dense.items():
             self._step_dense(group, params, fused)
+        for table in tables:  # last, since their rows push everything else out of the caches
+            step_rows(group, table, self.state[table])
 
     def _step_dense(self, group: dict[str, Any], params: list[Tensor], fused: bool) -> None:
         states = [self.state[param] for param in params]

@@ -10,6 +10,7 @@ from torch.autograd.graph import increment_version
 
 from fastcnn import backends
 from fastcnn.backends import adam as plain
+from fastcnn.backends import cpu
 from fastcnn.backends.adam import RowMarks, StepConstants
 
 # An idle row is left alone once all its remaining updates add up to less than this for each step
@@ -43,13 +44,12 @@ def step_rows(group: dict[str, Any], param: Any, state: dict[str, Any]) -> None:
     idle: _IdleRows = state[_KEY]
     module = plain if backend == backends.REFERENCE else backends.get(backend)
     rows, values = param.grad._indices()[0].contiguous(), param.grad._values().contiguous()
-    tables = (param, state["exp_avg"], state["exp_avg_sq"])
+    tables: tuple[Tensor, ...] = (param, state["exp_avg"], state["exp_avg_sq"])
     if param.dim() != 2:
-        tables = tuple(table.view(len(param), -1) for table in tables)  # type: ignore[assignment]
+        tables = tuple(table.view(len(param), -1) for table in tables)
         values = values.view(len(rows), tables[0].shape[1])
-    getattr(module, "adam_rows", plain.adam_rows)(
-        *tables, rows, values, idle.marks, idle.advance(group)
-    )
+    adam_rows: Any = getattr(module, "adam_rows", plain.adam_rows)
+    adam_rows(*tables, rows, values, idle.marks, idle.advance(group))
     state["step"] += 1
     increment_version(param)
 
@@ -73,7 +73,8 @@ class _IdleRows:
         self.marks = RowMarks.create(len(param), param.device, self.steps)
         if not state:
             state["step"] = param.new_zeros(())
-            state["exp_avg"], state["exp_avg_sq"] = _zeros(param), _zeros(param)
+            zeros_like = cpu.lazy_zeros if backend == "cpu" else torch.zeros_like
+            state["exp_avg"], state["exp_avg_sq"] = zeros_like(param), zeros_like(param)
         for name in ("exp_avg", "exp_avg_sq"):
             if state[name].shape != param.shape:
                 raise ValueError(
@@ -113,11 +114,3 @@ class _IdleRows:
             fade_clock=self.fade_clock,
             due_level=self.fade_clock + slowest,
         )
-
-
-def _zeros(param: Tensor) -> Tensor:
-    if param.is_cpu and backends.choose("cpu", param.dtype) == "cpu":
-        from fastcnn.backends.cpu import _lazy_zeros
-
-        return _lazy_zeros(param)
-    return torch.zeros_like(param)
