@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -58,7 +59,7 @@ def _compare(texts: list[str], classes: int) -> None:
 
     timings = {"forward + backward": _milliseconds([backward(plain), backward(fused)], batches)}
     with torch.no_grad():
-        calls = [plain.eval(), fused.eval(), fastcnn.freeze(fused)]
+        calls: list[Any] = [plain.eval(), fused.eval(), fastcnn.freeze(fused)]
         slow, *fast = _milliseconds(calls, batches)
         difference = max((call(batches[0]) - plain(batches[0])).abs().max() for call in calls)
     timings |= {"inference": [slow, fast[0]], "inference, frozen": [slow, fast[1]]}

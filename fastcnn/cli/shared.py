@@ -125,7 +125,10 @@ def evaluate_file(classifier: Classifier, path: StrPath, options: ReadOptions) -
     say(str(reader))
     report = Report(classifier.fitted.labels)
     for rows in chunks(source.named(reader)):
-        labels = [[names.get(label, label) for label in row.labels] for row in rows]
+        labels = [
+            names.get(found, found) if isinstance(found, str) else [names.get(x, x) for x in found]
+            for _, _, found in rows
+        ]
         classifier.evaluate([row.text for row in rows], labels, report)
     return report
 

@@ -1,7 +1,6 @@
 """Train a classifier on a file, or on a folder of train, dev, test and class files."""
 
 import argparse
-import contextlib
 import os
 import tempfile
 import time
@@ -57,7 +56,8 @@ def _check_out(arguments: argparse.Namespace, state: Path) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     started = time.perf_counter()
-    is_first = os.environ.get("RANK", "0") == "0" or not distributed.is_torchelastic_launched()
+    is_shared = "TORCHELASTIC_RUN_ID" in os.environ  # set by torchrun
+    is_first = not is_shared or os.environ["RANK"] == "0"
     say = shared.say if is_first and not arguments.quiet else lambda message: None
     settings = {name: getattr(arguments, name) for name in SETTINGS}
     given_settings(arguments.preset, settings)
@@ -79,11 +79,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     machine = {"device": arguments.device, "workers": arguments.workers}
     classifier = Classifier(arguments.preset, verbose=not arguments.quiet, **machine, **settings)
-    with contextlib.ExitStack() as cleanup:
-        if is_shared := distributed.is_torchelastic_launched():
-            cleanup.callback(
-                lambda: distributed.is_initialized() and distributed.destroy_process_group()
-            )
+    try:
         classifier.fit(
             [row.text for row in rows],
             [row.label for row in rows],
@@ -93,6 +89,9 @@ def run(arguments: argparse.Namespace) -> None:
             tensorboard=arguments.tensorboard,
             distributed=is_shared,
         )
+    finally:
+        if is_shared and distributed.is_initialized():
+            distributed.destroy_process_group()
     if not is_first:
         return
     classifier.fitted.source = source

@@ -51,8 +51,12 @@ def label_rows(labels: Any) -> tuple[list[list[Label]], str, int]:
             return label_rows(matrix[:, 0])
         if not np.isin(matrix, (0, 1)).all():
             raise ValueError("a matrix of labels must hold only 0 and 1")
-        return [np.flatnonzero(row).tolist() for row in matrix], INDICATOR, matrix.shape[1]
+        columns: list[Any] = [np.flatnonzero(row).tolist() for row in matrix]
+        return columns, INDICATOR, matrix.shape[1]
     rows = as_list(labels, "labels")
+    if set(map(type, rows)) <= {str, int}:
+        lone = {label: [label] for label in set(rows)}
+        return [lone[label] for label in rows], SINGLE, 0
     is_multi = any(isinstance(row, _COLLECTIONS) for row in rows)
     sets = [label_set(row) for row in rows]
     # [[0, 1, 0], [1, 0, 1]] repeats values, which lists of labels would not.

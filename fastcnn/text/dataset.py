@@ -1,6 +1,7 @@
 """A labelled data set: one file, or a folder of train, dev, test and class files."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +11,7 @@ from fastcnn.text.layout import Layout, ReadOptions
 from fastcnn.text.reader import Reader, Row, data_suffix
 
 _ROLES = {"train": "train|training", "dev": "dev|val|valid|validation", "test": "test"}
+_ID = re.compile(r"\d{1,9}(\.0+)?")
 _CLASS_FILES = ("class.txt", "classes.txt")
 _NOT_DATA = (".md", ".pkl", ".npz", ".npy", ".py", ".zip", ".bin", ".ckpt", ".pt", ".xlsx")
 
@@ -79,20 +81,21 @@ def find_files(data: StrPath) -> dict[str, StrPath]:
 
 def _class_names(path: Path, ids: set[str], encoding: str | None) -> dict[str, str]:
     """Line n of the class file names id n, counted from 0 or from 1 as the ids show."""
-    if not all(label.isdecimal() for label in ids):
+    if not all(map(_ID.fullmatch, ids)):
         raise ValueError(f"{path} names classes by number, but the labels are not numbers")
     names = read_entries(path, encoding)
     if len(set(names)) < len(names):
         raise ValueError(f"{path} lists a class twice")
-    numbers = {int(label) for label in ids}
-    fitting = [first for first in (0, 1) if numbers <= set(range(first, first + len(names)))]
+    numbers = {label: int(label.partition(".")[0]) for label in ids}
+    low, high = min(numbers.values()), max(numbers.values())
+    fitting = [first for first in (0, 1) if first <= low and high < first + len(names)]
     if len(fitting) != 1:
         raise ValueError(
-            f"{path} has {len(names)} names, which leaves open what ids {min(numbers)} to "
-            f"{max(numbers)} mean; pass --classes none to keep the ids"
+            f"{path} has {len(names)} names, which leaves open what ids {low} to "
+            f"{high} mean; pass --classes none to keep the ids"
         )
-    by_number = dict(enumerate(names, fitting[0]))
-    return {str(n): name for n, name in by_number.items()} | {i: by_number[int(i)] for i in ids}
+    by_id = {str(number): name for number, name in enumerate(names, fitting[0])}
+    return by_id | {label: by_id[str(number)] for label, number in numbers.items()}
 
 
 def read_training_file(
@@ -106,8 +109,12 @@ def read_training_file(
     reader = Reader(path, options)
     rows = list(reader)
     log(f"{reader}; {len(rows):,} rows")
-    labels = label_set(rows)
-    if classes is None and path != STDIN and all(label.isdecimal() for label in labels):
+    counts = Counter(label for row in rows for label in row.labels)
+    labels = set(counts)
+    if lone := [row for row in rows if any(counts[label] == 1 for label in row.labels)][:5]:
+        places = (f"{min(row.labels, key=counts.__getitem__)!r} (line {row.line})" for row in lone)
+        log(f"Labels that occur only once, perhaps by mistake, include {', '.join(places)}")
+    if classes is None and path != STDIN and all(map(_ID.fullmatch, labels)):
         classes = next(filter(Path.is_file, map(Path(path).with_name, _CLASS_FILES)), None)
     names = {}
     if labels and classes not in (None, "none"):

@@ -21,7 +21,8 @@ TEXT_NAMES = frozenset(
     | {"subject", "文本", "内容", "标题", "正文", "评论", "句子"}
 )
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
-_PROSE = re.compile(rf"[^\W\d]\S* +\S*[^\W\d]|{UNSPACED.pattern}")
+_LETTER = re.compile(r"[^\W\d]")
+_PROSE = re.compile(rf"[^\W\d]\W? +\S|{UNSPACED.pattern}")
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,11 @@ def plain_name(name: str) -> str:
     return name.strip().lstrip("#").strip().casefold()
 
 
+def is_name(cell: str) -> bool:
+    """Whether `cell` is short enough to be a column's name rather than a text."""
+    return len(cell) <= 40 and len(cell.split()) <= 3 and len(UNSPACED.findall(cell)) <= 8
+
+
 def is_number(value: str) -> bool:
     return bool(_NUMBER.fullmatch(value))
 
@@ -104,10 +110,10 @@ def detect_format(
     def most(count: int) -> bool:
         return count * 2 > len(filled)
 
-    if suffix in (".jsonl", ".ndjson") or most(sum(line[:1] == "{" for line in filled)):
+    if re.match(r"\[\s*\{\s*\"", "".join(filled[:3])):
+        raise ValueError("this is one JSON array; write one object on each line (JSON Lines)")
+    if suffix in (".json", ".jsonl", ".ndjson") or most(sum(line[:1] == "{" for line in filled)):
         return "jsonl", None
-    if suffix == ".json":
-        raise ValueError("JSON is read as JSON Lines: write one object on each line")
     if most(sum(LABEL_PREFIX in line for line in filled)):
         return "fasttext", None
 
@@ -125,7 +131,8 @@ def detect_format(
     labelled = sum(
         count
         for word, count in starts.items()
-        if word in known or (not known and (count > 1 or word.isdigit()) and "," not in word)
+        if word in known
+        or (not known and (count > 1 or word.isdigit()) and not re.search("[,;|]", word))
     )
     if labelled >= 0.9 * len(filled) - (len(filled) > 4) * 2 and most(labelled):
         return "space", None
@@ -155,7 +162,8 @@ class Column:
 
     @property
     def is_flag(self) -> bool:
-        return bool(self.counts) and all(flag_value(value) is not None for value in self.counts)
+        # Not all: a stray value must be reported at its line, rather than lose the column.
+        return self.share(lambda value: flag_value(value) is not None) >= 0.9
 
     @property
     def mean_length(self) -> float:
@@ -172,9 +180,10 @@ class Column:
 
 def flag_value(cell: Any) -> bool | None:
     value = str(cell).strip().lower()
-    if value in ("1", "1.0", "true"):
-        return True
-    return False if value in ("", "0", "0.0", "false") else None
+    try:
+        return {0.0: False, 1.0: True}.get(float(value))
+    except ValueError:
+        return {"": False, "false": False, "no": False, "true": True, "yes": True}.get(value)
 
 
 def _selected(columns: Sequence[Column], wanted: Sequence[str], option: str) -> list[Column]:
@@ -245,9 +254,9 @@ def _label_columns(columns: list[Column], has_names: bool) -> list[Column]:
 
 def _text_columns(columns: list[Column]) -> list[Column]:
     named = [column for column in columns if plain_name(column.name) in TEXT_NAMES]
-    if named or len(columns) == 1:
-        return named or columns
-    wordy = [column for column in columns if not column.is_numeric and column.filled]
+    if named:
+        return named
+    wordy = [column for column in columns if column.share(_LETTER.search) >= 0.5]
     varied = [column for column in wordy if len(column.counts) * 2 > column.filled] or wordy
     prose = [column for column in varied if column.share(_PROSE.search) >= 0.5]
     if prose or len(varied) == 1:
@@ -276,6 +285,6 @@ def choose_columns(
         labels = known_label_columns(free, known)
     if not labels and needs_labels:
         if len(free) + len(texts) < 2:
-            raise ValueError("found one column, not a text and a label; pass --delimiter")
+            raise ValueError("only one column has values, not a text and a label; see --delimiter")
         labels = _label_columns(free, has_names)
     return texts or _text_columns([column for column in free if column not in labels]), labels

@@ -18,6 +18,7 @@ from fastcnn.text.layout import (
     choose_columns,
     detect_format,
     flag_value,
+    is_name,
     is_number,
     plain_name,
     usual_width,
@@ -194,6 +195,8 @@ class Reader:
         if self._options.header is not None:
             return self._options.header
         cells = [cell.strip() for cell in fields]
+        if self._like and cells == self._like.columns and not all(map(str.isdigit, cells)):
+            return True
         columns = [
             Column(cell, [row[index] for _, row in below if len(row) > index])
             for index, cell in enumerate(cells)
@@ -207,12 +210,11 @@ class Reader:
             return True
         if any(column.is_numeric and is_number(column.name) for column in columns):
             return False
-        if any(column.is_numeric and column.name for column in columns):
-            return True
-        # Otherwise: short cells, one of them above values that all repeat.
-        return all(len(cell) <= 32 and len(cell.split()) <= 3 for cell in cells) and any(
-            column.filled >= 4 and min(column.counts.values()) > 1 for column in columns
-        )
+        # Words above several columns of numbers; or short cells, and one above numbers or above
+        # values that all repeat.
+        above_numbers = sum(column.is_numeric and bool(column.name) for column in columns)
+        repeats = any(c.filled >= 4 and min(c.counts.values()) > 1 for c in columns)
+        return above_numbers > 1 or (all(map(is_name, cells)) and (above_numbers > 0 or repeats))
 
     def _checked(self, rows: Iterator[Record], width: int) -> Iterator[Record]:
         header = self._header

@@ -31,10 +31,8 @@ class Ragged:
         return np.cumsum(self.lengths, dtype=np.int64) - self.lengths
 
     def take(self, rows: NDArray[np.int64]) -> "Ragged":
-        return self.stretches(self.starts[rows], self.lengths[rows])
-
-    def stretches(self, starts: NDArray[np.int64], lengths: Ids) -> "Ragged":
-        shifts = starts - (np.cumsum(lengths) - lengths)
+        lengths = self.lengths[rows]
+        shifts = self.starts[rows] - (np.cumsum(lengths) - lengths)
         return Ragged(self.ids[np.arange(lengths.sum()) + np.repeat(shifts, lengths)], lengths)
 
     def part(self, rows: slice) -> "Ragged":

@@ -49,7 +49,8 @@ def hold_out(examples: Examples, fraction: float, seed: int) -> tuple[Examples, 
     """A train and a dev split with the classes in proportion. Every label stays in train."""
     order = np.random.default_rng(seed).permutation(len(examples.texts)).tolist()
     order.sort(key=examples.labels.__getitem__)
-    train, dev = [], []
+    train: list[int] = []
+    dev: list[int] = []
     seen: set[Label] = set()
     for place, row in enumerate(order):
         if len(dev) < int((place + 1) * fraction) and seen.issuperset(examples.labels[row]):
@@ -185,7 +186,7 @@ def fit(
         train = train.take(filled)
     classes = Labels.of(train.labels, form, width)
     is_textcnn = given.get("model", TEXTCNN) == TEXTCNN
-    if automatic:
+    if automatic and is_textcnn:
         given = {"dev_fraction": default_dev_fraction(len(train.texts)), **given}
     first = Recipe(**given)
     if dev is None:
@@ -218,8 +219,7 @@ def fit(
         objective = Objective(recipe, classes, splits[0].truth, device)
         if classes.is_multi:
             # Most labels are absent from most texts, which the first steps need not learn.
-            output = learner.network.fc if is_textcnn else learner.network.output
-            output.bias.data.copy_(objective.priors.logit())
+            learner.output_layer.bias.data.copy_(objective.priors.logit())
         trainer = Trainer(learner, objective, *splits, session)
         history = trainer.run(_fingerprint(learner, splits, session))
     network = build_network(architecture, learner.weights()).to(device)

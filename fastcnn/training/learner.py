@@ -42,6 +42,10 @@ class Learner:
     def _new_optimizers(self) -> list[torch.optim.Optimizer]:
         return [_optimizer(self.recipe, self.network.parameters())]
 
+    @property
+    def output_layer(self) -> Any:
+        return self.network.output
+
     def logits(self, ids: Tensor) -> Tensor:
         return self.network(ids.to(self.device))
 
@@ -120,6 +124,10 @@ class TextCNNLearner(Learner):
             return [*optimizers, RowAdadelta(table, recipe.learning_rate)]
         return [*optimizers, _optimizer(recipe, [table])]
 
+    @property
+    def output_layer(self) -> Any:
+        return self.network.fc
+
     def _tensor(self, array: NDArray[Any]) -> Tensor:
         return torch.from_numpy(array).to(self.device)
 
@@ -151,11 +159,6 @@ class TextCNNLearner(Learner):
 
     def _disturbed(self, texts: Ragged, random: np.random.Generator) -> Ragged:
         recipe = self.recipe
-        if recipe.crop:
-            # Stretches may overhang, or the first and last tokens would hardly ever be read.
-            slack = np.maximum(texts.lengths - recipe.crop, 0)
-            shifts = random.integers(-recipe.crop // 2, slack + recipe.crop // 2 + 1).clip(0, slack)
-            texts = texts.stretches(texts.starts + shifts, texts.lengths - slack)
         draws = random.random(len(texts.ids))
         ids = np.where(draws >= 1 - recipe.pair_dropout, self._first_tokens[texts.ids], texts.ids)
         ids[draws < recipe.token_dropout] = PAD

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 from tqdm import tqdm
 
 from fastcnn.pipeline.model import padded_batches
@@ -24,6 +25,8 @@ from fastcnn.training.learner import Learner
 from fastcnn.training.objective import Objective
 
 _WARM_UP = 0.05  # of the steps
+_LOGIT_SCALES = [1.08**power for power in range(-4, 16)]
+_MIN_DEV = 30  # rows, to choose a scale by
 _CHECKPOINT_SHARE = 0.05  # of the run's time, at most, goes on writing checkpoints
 
 
@@ -126,6 +129,7 @@ class Trainer:
         if progress.best_weights and progress.best_step != progress.step:
             self.learner.network.load_state_dict(progress.best_weights)
             session.say(f"Keeping epoch {progress.best_step / self.steps_per_epoch:.4g}, the best")
+        self._calibrate()
         return progress.history
 
     def _train_until(self, stop: int, bar: tqdm) -> float:
@@ -156,18 +160,38 @@ class Trainer:
         return self.objective.loss(logits, targets) / rows
 
     @torch.no_grad()
+    def _sum_over_dev(self, measure: Callable[[Tensor, Tensor], Tensor], size: int) -> Tensor:
+        """The sum of `measure(logits, targets)`, which has `size` values, over the dev rows."""
+        learner, cluster = self.learner, self.session.cluster
+        learner.network.eval()
+        mine = np.arange(cluster.rank, len(self.dev.texts), cluster.size)
+        texts, truth = self.dev.texts.take(mine), self.dev.truth.take(mine)
+        sums = torch.zeros(size, device=learner.device)
+        for rows, ids in padded_batches(texts, self.recipe.max_length, learner.margin):
+            sums += measure(learner.logits(ids), self.objective.targets(truth.part(rows)))
+        return cluster.sum(sums)
+
+    @torch.no_grad()
+    def _calibrate(self) -> None:
+        """Label smoothing leaves the probabilities timid. Scaling the logits changes no label."""
+        count = len(self.dev.texts)
+        if not self.recipe.label_smoothing or self.objective.labels.is_multi or count < _MIN_DEV:
+            return
+
+        def losses(logits: Tensor, targets: Tensor) -> Tensor:
+            # Allowing for one error, or a dev set without any would ask for certainty.
+            loss = functools.partial(cross_entropy, reduction="sum", label_smoothing=1 / count)
+            return torch.stack([loss(logits * scale, targets) for scale in _LOGIT_SCALES])
+
+        scale = _LOGIT_SCALES[int(self._sum_over_dev(losses, len(_LOGIT_SCALES)).argmin())]
+        for parameter in self.learner.output_layer.parameters():
+            parameter *= scale
+
     def _check_dev(self) -> dict[str, float]:
-        learner, cluster, progress = self.learner, self.session.cluster, self._progress
+        progress = self._progress
         if not (count := len(self.dev.texts)):
             return {}
-        learner.network.eval()
-        mine = np.arange(cluster.rank, count, cluster.size)
-        texts, truth = self.dev.texts.take(mine), self.dev.truth.take(mine)
-        sums = torch.zeros(4, device=learner.device)
-        for rows, ids in padded_batches(texts, self.recipe.max_length, learner.margin):
-            targets = self.objective.targets(truth.part(rows))
-            sums += self.objective.tally(learner.logits(ids), targets)
-        loss, exact, right, given_and_true = cluster.sum(sums).tolist()
+        loss, exact, right, given_and_true = self._sum_over_dev(self.objective.tally, 4).tolist()
         figures = {"dev_loss": loss / count, "dev_accuracy": exact / count}
         f1 = 2 * right / max(given_and_true, 1)  # the accuracy, where a text has one label
         if self.objective.labels.is_multi:
@@ -176,7 +200,8 @@ class Trainer:
         progress.checks_since_best += 1
         if score >= progress.best_score:
             progress.best_score, progress.best_step = score, progress.step
-            progress.best_weights = {k: v.clone() for k, v in learner.network.state_dict().items()}
+            weights = self.learner.network.state_dict()
+            progress.best_weights = {name: tensor.clone() for name, tensor in weights.items()}
             progress.checks_since_best = 0
         return figures
 

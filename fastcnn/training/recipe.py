@@ -117,7 +117,6 @@ class Recipe:
     dropout: float = _setting(0.5, _SHARE, "the share of features dropped")
     token_dropout: float = _textcnn(0.0, _SHARE, "the share of tokens blanked")
     pair_dropout: float = _textcnn(0.0, _SHARE, "the share of pairs read as their first token")
-    crop: int = _textcnn(0, _COUNT_OR_0, "train on random stretches of this many tokens")
     label_smoothing: float = _setting(0.0, _SHARE, "label smoothing")
     adversarial: float = _textcnn(0.0, _AMOUNT, "the size of an adversarial step on the vectors")
     max_norm: float = _textcnn(0.0, _AMOUNT, "a cap on the L2 norm of the classifier's rows")
@@ -219,13 +218,12 @@ def default_dev_fraction(rows: int) -> float:
 
 def default_settings(rows: int, mean_length: float, is_multi: bool) -> dict[str, Any]:
     """The recipe for `rows` training texts of `mean_length` tokens. See docs/accuracy.md."""
+    batch_size = 32 if rows < 4000 else 64 if rows < 30_000 else 128
+    steps_per_epoch = -(-rows // batch_size)
     return {
         **{"init": "small", "embed_dim": 128, "kernel_sizes": (1, 2, 3), "padding": 1},
         **{"optimizer": "adamw", "schedule": "linear", "learning_rate": 3e-3, "patience": 5},
         **{"max_pairs": 100_000, "pair_dropout": 0.3, "token_dropout": 0.1, "dropout": 0.3},
-        "label_smoothing": 0.1,
-        "num_filters": 128,
-        "epochs": 5,
-        "batch_size": 64,
-        "adversarial": 0.5,
+        **{"label_smoothing": 0.1, "num_filters": 256, "adversarial": 0.5},
+        **{"batch_size": batch_size, "epochs": min(max(4, 500 // steps_per_epoch), 40)},
     }

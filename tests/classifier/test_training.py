@@ -1,0 +1,187 @@
+import subprocess
+import sys
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+
+import fastcnn
+from fastcnn import Classifier
+from fastcnn.training import loop
+from fastcnn.training.fit import Examples, hold_out
+from fastcnn.training.learner import TextCNNLearner
+from fastcnn.training.optimizers import ADADELTA, RowAdadelta
+from tests.classifier.sample import LABELS, SAMPLE, SMALL, TEXTS, same_weights
+
+
+def test_a_seed_reproduces_a_run_and_leaves_the_global_generator_alone(fitted):
+    before = torch.get_rng_state()
+    with torch.no_grad():
+        assert same_weights(fitted, Classifier(**SMALL).fit(TEXTS, LABELS))
+    assert torch.equal(before, torch.get_rng_state())
+    assert not same_weights(fitted, Classifier(**SMALL, seed=1).fit(TEXTS, LABELS))
+
+
+@pytest.mark.parametrize("dev_rows", [1, 40])
+def test_every_row_is_used_once_an_epoch_and_shuffled(monkeypatch, dev_rows):
+    batches, backward = [], TextCNNLearner.backward
+
+    def spy(self, texts, *rest):
+        batches.append(texts.ids.tolist())
+        return backward(self, texts, *rest)
+
+    monkeypatch.setattr(TextCNNLearner, "backward", spy)
+    texts, labels = [f"w{n}" for n in range(3870)], [n // 1935 for n in range(3870)]
+    classifier = Classifier(**{**SMALL, "epochs": 2, "batch_size": 128})
+    classifier.fit(texts, labels, dev=(["unseen"] * dev_rows, [0] * dev_rows))
+    first, second = (np.concatenate(batches[start : start + 31]) for start in (0, 31))
+    assert len(batches) == 62
+    assert sorted(first) == sorted(second) == list(range(2, 3872))
+    assert (first != second).any()
+    assert min(batches[0]) < 1937 <= max(batches[0])
+    assert "unseen" not in classifier.fitted.encoder.tokens
+
+
+def test_the_held_out_rows_are_in_proportion_and_out_of_the_vocabulary():
+    labels = [["a"]] * 150 + [["b"]] * 50 + [["rare"]]
+    texts = [f"w{n}" for n in range(len(labels))]
+    train, dev = hold_out(Examples(texts, labels), 0.1, seed=0)
+    assert Counter(row[0] for row in dev.labels) == {"a": 15, "b": 5}
+    assert sorted(train.texts + dev.texts) == sorted(texts)
+    classifier = Classifier(**{**SMALL, "epochs": 1}, dev_fraction=0.1)
+    classifier.fit(texts, [row[0] for row in labels])
+    assert set(classifier.fitted.encoder.tokens[2:]) == set(train.texts)
+
+
+def test_training_stops_early_and_keeps_the_best_model():
+    wrong = LABELS[1:] + LABELS[:1]  # the better the fit, the worse this dev loss
+    settings = {**SMALL, "patience": 2, "label_smoothing": 0, "select": "loss"}
+    classifier = Classifier(**settings).fit(TEXTS, LABELS, dev=(TEXTS, wrong))
+    losses = [check["dev_loss"] for check in classifier.history_]
+    assert len(losses) == np.argmin(losses) + 3 < SMALL["epochs"]
+    truth = np.searchsorted(classifier.classes_, wrong)
+    loss = -np.log(classifier.predict_proba(TEXTS)[np.arange(len(TEXTS)), truth]).mean()
+    assert loss == pytest.approx(min(losses), rel=1e-4)
+
+
+def test_probabilities_are_not_left_timid_by_label_smoothing():
+    settings = {**SMALL, "label_smoothing": 0.3}
+    timid = Classifier(**settings, dev_fraction=0).fit(TEXTS, LABELS)
+    scaled = Classifier(**settings).fit(TEXTS, LABELS, dev=(TEXTS, LABELS))
+    confidence = [model.predict_proba(TEXTS).max(1).mean() for model in (timid, scaled)]
+    assert confidence[0] < 0.85 < 0.95 < confidence[1]
+
+
+def test_rows_left_out_are_reported():
+    with pytest.warns(UserWarning) as caught:
+        Classifier(**{**SMALL, "epochs": 1}).fit(
+            [*TEXTS, "", " "], [*LABELS, "food", "food"], dev=(["a", "b"], ["food", "travel"])
+        )
+    assert "2 training rows with empty text" in str(caught[0].message)
+    assert "1 dev rows with labels not in training: 'travel'" in str(caught[1].message)
+
+
+@pytest.mark.parametrize("weights", ["balanced", {"rare": 9}])
+def test_class_weights_offset_an_imbalance(weights):
+    texts, labels = ["same text"] * 100, ["rare"] * 10 + ["common"] * 90
+    settings = {**SMALL, "batch_size": 100, "epochs": 60, "dev_fraction": 0, "label_smoothing": 0}
+    plain, weighted = (
+        Classifier(**settings, class_weight=given).fit(texts, labels).predict_proba(texts)[0, 1]
+        for given in (None, weights)
+    )
+    assert (plain, weighted) == pytest.approx((0.1, 0.5), abs=0.08)
+
+
+@pytest.mark.parametrize("preset", [None, "thucnews", "kim"])
+def test_resuming_equals_an_uninterrupted_run(preset, tmp_path, monkeypatch):
+    settings = {**SMALL, "epochs": 3, "check_every": 4}
+    whole = Classifier(preset, **settings).fit(TEXTS, LABELS)
+    state, rows = tmp_path / "state.safetensors", loop.Trainer.batch_rows
+
+    def interrupted(self, step):
+        if step == 14:
+            raise KeyboardInterrupt
+        return rows(self, step)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(loop, "_CHECKPOINT_SHARE", float("inf"))
+        patch.setattr(loop.Trainer, "batch_rows", interrupted)
+        Classifier(preset, **settings).fit(TEXTS, LABELS, checkpoint=state)
+    with pytest.raises(ValueError, match="other data or settings"):
+        Classifier(preset, **settings).fit(TEXTS[1:], LABELS[1:], checkpoint=state, resume=True)
+    steps = []
+    monkeypatch.setattr(loop.Trainer, "batch_rows", lambda s, n: steps.append(n) or rows(s, n))
+    resumed = Classifier(preset, **settings).fit(TEXTS, LABELS, checkpoint=state, resume=True)
+    assert steps[0] == 12
+    assert same_weights(whole, resumed)
+    assert whole.history_ == resumed.history_
+
+
+def test_row_adadelta_follows_pytorchs():
+    ours = torch.randn(9, 4, requires_grad=True)
+    theirs = ours.detach().clone().requires_grad_()
+    optimizers = RowAdadelta(ours, 1.0), torch.optim.Adadelta([theirs], 1.0, **ADADELTA)
+    for _ in range(40):
+        theirs.grad = torch.randn(9, 4) * (torch.rand(9, 1) < 0.3)
+        ours.grad = theirs.grad.to_sparse(1)
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_the_small_table_gives_the_gradients_of_the_whole_one(monkeypatch):
+    checked, backward = [], TextCNNLearner.backward
+
+    def check(self, texts, loss_of, random):
+        loss = backward(self, texts, loss_of, random)
+        rows = self.network.embedding.weight.detach().clone().requires_grad_()
+        first = torch.from_numpy(self._first_tokens).long()
+        table = rows + rows[first] * (first != torch.arange(len(first)))[:, None]
+        plain = fastcnn.reference.TextCNN(None, 16, 4, (1, 2, 3), 16, 0.0, padding=self._paddings)
+        plain.load_state_dict(self.network.state_dict(), strict=False)
+        ids = torch.from_numpy(texts.padded(99, 3)).long()
+        loss_of(plain(torch.nn.functional.embedding(ids, table, 0))).backward()
+        torch.testing.assert_close(self.network.embedding.weight.grad.to_dense(), rows.grad)
+        checked.append(bool((ids >= self._token_count).any()))
+        return loss
+
+    monkeypatch.setattr(TextCNNLearner, "backward", check)
+    off = dict.fromkeys(("dropout", "token_dropout", "pair_dropout", "adversarial"), 0)
+    Classifier(**{**SMALL, "epochs": 1}, **off, kernel_sizes=(1, 2, 3)).fit(TEXTS, LABELS)
+    assert any(checked)
+
+
+@pytest.mark.parametrize("embedding", ["frozen", "tuned", "two-channel"])
+def test_pretrained_vectors(tmp_path, capsys, embedding):
+    (tmp_path / "v.txt").write_text("球 1 2 3\nthe 4 5 6\nabsent 0 0 0\n", "utf-8")
+    settings = {**SMALL, "epochs": 1, "embed_dim": None, "embedding_learning_rate": 0.01}
+    classifier = Classifier(
+        **settings, vectors=tmp_path / "v.txt", embedding=embedding, verbose=True
+    )
+    model = classifier.fit(TEXTS, LABELS).fitted
+    assert "vectors of 3 for 2 of" in capsys.readouterr().err
+    row = model.network.embedding.weight[model.encoder.tokens.index("球")]
+    moved = (row - torch.tensor([1, 2, 3]) * (2 if embedding == "two-channel" else 1)).abs().max()
+    assert moved == 0 if embedding == "frozen" else 0 < moved < 0.2
+
+
+def test_tensorboard_logs(tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    classifier = Classifier(**{**SMALL, "epochs": 2}).fit(TEXTS, LABELS, tensorboard=tmp_path)
+    logged = events.EventAccumulator(str(tmp_path)).Reload().Scalars("dev/loss")
+    assert [e.value for e in logged] == pytest.approx([c["dev_loss"] for c in classifier.history_])
+
+
+def test_two_processes_under_torchrun_train_the_model_that_one_does(tmp_path):
+    # 153 training rows in batches of 19 leave the second process an empty last batch.
+    off = dict.fromkeys(("dropout", "token_dropout", "pair_dropout", "adversarial"), 0)
+    settings = {**SMALL, **off, "epochs": 2, "batch_size": 19, "dev_fraction": 0.045}
+    options = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    train = ["--nproc-per-node=2", "-m", "fastcnn", "train", SAMPLE, "--out", tmp_path, *options]
+    done = subprocess.run([sys.executable, *torchrun, *train], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("153 rows to train on") == 1
+    alone = Classifier(**settings).fit(TEXTS, LABELS).predict_proba(TEXTS)
+    np.testing.assert_allclose(fastcnn.load(tmp_path).predict_proba(TEXTS), alone, atol=1e-3)

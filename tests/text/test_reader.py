@@ -1,0 +1,228 @@
+import csv
+import gzip
+import io
+import json
+
+import pytest
+
+from fastcnn.text import files
+from fastcnn.text.dataset import find_files, label_set, read_training_file
+from fastcnn.text.layout import ReadOptions
+from fastcnn.text.reader import Reader
+
+NAMES = ["sports", "财经", "food"]
+ROWS = [
+    (f"text {n}{', with a comma' * (n % 2)} 第{n}条新闻的标题和正文", NAMES[n % 3])
+    for n in range(12)
+]
+NUMBER = {name: number for number, name in enumerate(NAMES)}
+
+
+def table(rows, **options):
+    stream = io.StringIO()
+    csv.writer(stream, lineterminator="\n", **options).writerows(rows)
+    return stream.getvalue()
+
+
+def lines(pattern):
+    return "".join(
+        pattern.format(text=text, label=label, id=NUMBER[label], row=100 + row) + "\n"
+        for row, (text, label) in enumerate(ROWS)
+    )
+
+
+CSV = table([("text", "label"), *ROWS])
+TSV = lines("{label}\t{text}")
+JSONL = "".join(json.dumps({"text": text, "label": label}) + "\n" for text, label in ROWS)
+LAYOUTS = {
+    "text-id.txt": lines("{text}\t{id}"),
+    "label-text.txt": TSV,
+    "id-name-text.txt": lines("{id}\t{label}\t{text}"),
+    "row-name-text.txt": lines("{row}\t{label}\t{text}"),
+    "class-title-body.csv": table((NUMBER[b] + 1, a[:6], a[6:]) for a, b in ROWS),
+    "header.csv": CSV,
+    "pandas.csv": table([("", "Review", "Class"), *((n, *row) for n, row in enumerate(ROWS))]),
+    "own-names.csv": table([("msg", "kind"), *ROWS]),
+    "semicolons.csv": table([(" TEXT ", " Label"), *ROWS], delimiter=";"),
+    "pipes.txt": lines("{label}|{text}"),
+    "title.csv": "Export of 3 May, by topic\n\n" + CSV,
+    "padded-title.csv": "Export,\n,\n" + CSV + ",\n",
+    "title.txt": "My data\n" + TSV,
+    "joined.csv": table([("text", "label"), *ROWS[:6], ("text", "label"), *ROWS[6:]]),
+    "rows.jsonl": JSONL,
+    "fasttext.txt": lines("__label__{label} {text}"),
+    "space.all": lines("{id} {text}"),
+    "named-space.txt": lines("{label} {text}"),
+    "title-space.txt": "label text\n" + lines("{id} {text}"),
+}
+SAVED = {
+    "clean": lambda text: text,
+    "windows": lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+    "old mac": lambda text: text.replace("\n", "\r"),
+    "blank lines": lambda text: "\n" + text.replace("\n", "\n \n").rstrip(),
+}
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(name, text, encoding="utf-8"):
+        (tmp_path / name).write_bytes(text.encode(encoding))
+        return tmp_path / name
+
+    return write
+
+
+def read(path, **options):
+    return [(row.text, row.label) for row in read_training_file(path, ReadOptions(**options))[0]]
+
+
+def squeezed(rows):
+    return [(text.replace(" ", ""), label) for text, label in rows]
+
+
+@pytest.mark.parametrize("saved", SAVED)
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_every_layout_reads_the_same_however_it_was_saved(write, name, saved):
+    write("class.txt", SAVED[saved]("\n".join(NAMES) + "\n"))
+    path = write(name, SAVED[saved](LAYOUTS[name]))
+    rows, source = read_training_file(path)
+    assert squeezed(row[1:] for row in rows) == squeezed(ROWS)
+    assert list(source.named(source.reader(path, ReadOptions(), NAMES))) == rows
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in LAYOUTS if "title" not in name.split(".")[0][-5:]]
+)
+def test_a_dev_file_of_one_row_is_read_like_the_training_file(write, name):
+    write("class.txt", "\n".join(NAMES))
+    rows, source = read_training_file(write(name, LAYOUTS[name]))
+    dev = write(f"dev-{name}", "\n".join(LAYOUTS[name].split("\n")[: rows[0].line]))
+    assert list(source.named(source.reader(dev, ReadOptions(), NAMES))) == rows[:1]
+
+
+def test_a_test_file_may_have_its_columns_in_another_order(write):
+    _, source = read_training_file(write("train.txt", TSV))
+    reader = source.reader(write("test.txt", lines("{text}\t{label}")), ReadOptions(), NAMES)
+    assert [row[1:] for row in reader] == ROWS
+
+
+def test_the_layout_and_a_skipped_title_are_reported(write):
+    described = str(Reader(write("a.csv", LAYOUTS["title.csv"])))
+    assert "text in column text, label in column label, with a header, line 1 skipped" in described
+
+
+def test_an_ambiguous_file_names_the_option(write):
+    path = write("a.tsv", "".join(f"{b}\t{'ab'[n % 2]}\t{a}\n" for n, (a, b) in enumerate(ROWS)))
+    with pytest.raises(ValueError, match=r"a\.tsv: cannot tell .* 1, 2; pass --label-column"):
+        read(path)
+    assert read(path, label_columns=["1"]) == ROWS
+    with pytest.raises(ValueError, match="there is no column 'topic'"):
+        read(path, label_columns=["topic"])
+    with pytest.raises(ValueError, match="--format or --delimiter"):
+        read(write("plain.txt", "one line\nanother line\nthird line\n"))
+
+
+def test_a_file_sorted_by_class_is_sampled_throughout(write):
+    rows = [(f"text number {n}", "ab"[n // 600]) for n in range(1200)]
+    assert read(write("a.tsv", "".join(f"web\t{b}\t{a}\n" for a, b in rows))) == rows
+
+
+def test_stray_quotes_and_odd_line_breaks_stay_in_their_rows(write):
+    texts = ['"open only', 'close only"', '"a" and "b', "a\u2028b\x0cc\x85d", "a\rb", '5" disk']
+    rows = [(text, NAMES[n % 2]) for n, text in enumerate(texts)]
+    assert read(write("a.tsv", "".join(f"{b}\t{a}\n" for a, b in rows))) == rows
+    assert read(write("b.tsv", "".join(f"{a}\t{b}\n" for a, b in rows))) == rows
+
+
+@pytest.mark.parametrize("delimiter", [",", "\t"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_quoted_line_breaks_and_delimiters(write, delimiter, order):
+    rows = [*ROWS, ('first\n\nsecond "quoted"', "food"), ("a\tb, c", "food"), *ROWS]
+    assert read(write("a.csv", table((row[::order] for row in rows), delimiter=delimiter))) == rows
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+def test_labels_stay_the_strings_they_are(write, name):
+    rows = [(text, ["NA", "null", "01", "1"][n % 4]) for n, (text, _) in enumerate(ROWS)]
+    as_json = "".join(json.dumps({"text": a, "label": b}) + "\n" for a, b in rows)
+    assert read(write(name, table(rows) if name == "a.csv" else as_json)) == rows
+
+
+def test_an_odd_first_label_is_not_taken_for_a_header(write):
+    rows = [(text, str(NUMBER[label]) if n else "n/a") for n, (text, label) in enumerate(ROWS)]
+    messages = []
+    found, _ = read_training_file(write("a.csv", table(rows)), log=messages.append)
+    assert [row[1:] for row in found] == rows
+    assert "'n/a' (line 1)" in messages[1]
+
+
+@pytest.mark.parametrize("encoding", ["gbk", "utf-16", "utf-16-le", "latin-1"])
+def test_other_encodings_need_the_option(write, encoding):
+    rows = [(f"café numéro {n}", "ab"[n % 2]) for n in range(6)] if encoding == "latin-1" else ROWS
+    path = write("a.csv", table(rows), encoding)
+    assert read(path, encoding=encoding) == rows
+    with pytest.raises(ValueError, match=r"a\.csv.*--encoding"):
+        read(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.tsv", TSV + "no label here\n", "line 13: expected 2 fields, found 1"),
+        ("a.tsv", TSV + "food\ta\tb\n", "line 13: expected 2 fields, found 3"),
+        ("a.tsv", TSV + "\tsome text\n", "line 13: the label is missing"),
+        ("a.csv", CSV + '"open,food\n' + CSV, "line 14: unbalanced quotes"),
+        ("a.jsonl", JSONL + '{"text": "a"}\n', "line 13: the field 'label' is missing"),
+        ("a.jsonl", JSONL + '{"text": \n', "line 13: not valid JSON"),
+        ("a.txt", LAYOUTS["fasttext.txt"] + "bare\n", "line 13: no __label__ label"),
+        ("a.csv", "text,a,b\n" + "some text,0,1\n" * 12 + "more,x,1\n", "line 14: expected 0 or 1"),
+        ("a.json", json.dumps([{"text": "a"}], indent=1), "JSON array"),
+        ("a.csv", "text,label\n", "no rows"),
+        ("a.csv", "\n", "empty"),
+        ("a.csv.gz", "not gzip", "not a complete gzip file"),
+    ],
+)
+def test_faults_name_the_file_and_the_line(write, name, text, message):
+    with pytest.raises(ValueError, match=f"{name}.*{message}"):
+        read(write(name, text))
+
+
+def test_gzip_and_the_line_limit(tmp_path, monkeypatch):
+    (tmp_path / "a.csv.gz").write_bytes(gzip.compress(CSV.encode()))
+    monkeypatch.setattr(files, "_CHUNK", 7)  # characters and line ends straddle the reads
+    assert read(tmp_path / "a.csv.gz") == ROWS
+    monkeypatch.setattr(files, "MAX_LINE", 20)
+    with pytest.raises(ValueError, match="line 2 is over 20 characters"):
+        read(tmp_path / "a.csv.gz")
+
+
+def test_several_labels_to_a_text(write):
+    sets = [["a"], ["b"], ["a", "b"], ["b", "c"]] * 3
+    rows = [(text, labels) for (text, _), labels in zip(ROWS, sets, strict=True)]
+    flags = [("#content", *"abc"), *((a, *(int(c in b) for c in "abc")) for a, b in rows)]
+    assert read(write("flags.csv", table(flags))) == rows
+    joined = write("joined.csv", "".join(f'"{a}"\t{",".join(b)}\n' for a, b in rows))
+    assert read(joined) == rows
+    assert read(joined, label_separator="none")[2][1] == "a,b"
+    listed = "".join(json.dumps({"text": a, "labels": b}) + "\n" for a, b in rows)
+    assert read(write("lists.jsonl", listed)) == rows
+    commas = table((a, f"{b}, general {b}") for a, b in ROWS)
+    assert read(write("commas.csv", commas))[0][1] == "sports, general sports"
+
+
+def test_a_class_file_that_does_not_fit_is_refused(write):
+    path = write("train.txt", LAYOUTS["text-id.txt"])
+    write("class.txt", "only\ntwo\n")
+    with pytest.raises(ValueError, match="--classes none"):
+        read(path)
+    assert label_set(read_training_file(path, classes="none")[0]) == {"0", "1", "2"}
+
+
+def test_the_files_of_a_folder(write, tmp_path):
+    for name in ("train.csv", "train_large.csv", "cnews.val.txt", "a_test.csv", "classes.txt"):
+        write(name, "")
+    found = {role: path.name for role, path in find_files(tmp_path).items()}
+    assert found == {"train": "train.csv", "dev": "cnews.val.txt", "test": "a_test.csv"}
+    write("train.tsv", "")
+    with pytest.raises(ValueError, match="several train files"):
+        find_files(tmp_path)
