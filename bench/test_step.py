@@ -75,4 +75,6 @@ def test_growth_with_the_vocabulary(compare, rows):
     batches = list(zip(ids.split(workload.batch), labels.split(workload.batch), strict=True))
     model = workload.model(sparse=True)
     forms = {"channels-last": peers.ChannelsLast(model)}
-    compare_steps(compare, "whole step by table size", f"{rows:,} rows", model, forms, batches)
+    notes = f"{len(ids[: 100 * workload.batch].unique()):,} distinct ids in 100 batches"
+    work, name = "whole step by table size", f"{rows:,} rows"
+    compare_steps(compare, work, name, model, forms, batches, notes=notes)
