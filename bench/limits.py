@@ -10,7 +10,6 @@ import subprocess
 import tempfile
 import timeit
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -23,7 +22,7 @@ from fastcnn.backends import cpu
 
 # Twelve independent chains hide the latency of the widest FMA that the compiler has here.
 _PEAK_SOURCE = """
-#define EACH _Pragma("GCC unroll 12") for (int i = 0; i < 12; ++i)
+#define EACH for (int i = 0; i < 12; ++i)
 typedef float Vec __attribute__((vector_size(%d)));
 float chains(long steps, float scale) {
   Vec sums[12], total = {};
@@ -31,6 +30,11 @@ float chains(long steps, float scale) {
   while (steps--) EACH sums[i] = sums[i] * scale + scale;
   EACH total += sums[i];
   return total[0] + total[sizeof total / 4 - 1];
+}
+float on_all_threads(int threads, long steps, float scale) {
+  float total = 0;
+  _Pragma("omp parallel num_threads(threads) reduction(+ : total)") total += chains(steps, scale);
+  return total;
 }
 """
 
@@ -40,17 +44,14 @@ def best_seconds(call: Call) -> float:
 
 
 def peak_flops() -> float:
-    lanes, threads, steps = 4 << cpu.LEVELS.index(cpu.level), torch.get_num_threads(), 8_000_000
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(threads) as pool:
-        command = (
-            f"cc -O2 -march=native -mtune=generic -ffp-contract=fast -shared -fPIC -x c - -o {folder}/peak.so"
-        )
-        subprocess.run(command.split(), input=_PEAK_SOURCE % (4 * lanes), text=True, check=True)
-        chains = ctypes.CDLL(f"{folder}/peak.so").chains
-        arguments = [ctypes.c_long(steps)] * threads, [ctypes.c_float(0.5)] * threads
-        return (
-            24 * lanes * steps * threads / best_seconds(lambda: list(pool.map(chains, *arguments)))
-        )
+    lanes, threads, steps = 4 << cpu.LEVELS.index(cpu.level), torch.get_num_threads(), 4_000_000
+    with tempfile.TemporaryDirectory() as folder:
+        flags = "-O3 -march=native -mtune=generic -ffp-contract=fast -fopenmp -shared -fPIC"
+        command = ["cc", *flags.split(), "-x", "c", "-", "-o", f"{folder}/peak.so"]
+        subprocess.run(command, input=_PEAK_SOURCE % (4 * lanes), text=True, check=True)
+        run = ctypes.CDLL(f"{folder}/peak.so").on_all_threads
+        seconds = best_seconds(lambda: run(threads, ctypes.c_long(steps), ctypes.c_float(0.5)))
+    return 24 * lanes * steps * threads / seconds
 
 
 def copy_bandwidth() -> float:

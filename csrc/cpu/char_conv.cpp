@@ -28,18 +28,6 @@ struct Shape {
   int64_t threads() const { return threads_for(double(rows + 8) * filters * span() / 32); }
 };
 
-// The weights as [F, k, C], so that a filter lines up with a window of x.
-template <class T>
-const T* tap_major(const Shape& shape, const T* weights, Scratch& space) {
-  if (shape.width == 1) return weights;
-  space = Scratch(shape.filters * shape.span() * sizeof(T));
-  run_ranges(shape.filters, 16, shape.threads(), [&](int64_t begin, int64_t end) {
-    transpose_filters(weights + begin * shape.span(), end - begin, shape.channels, shape.width,
-                      space.as<T>() + begin * shape.span());
-  });
-  return space.as<T>();
-}
-
 template <class T>
 Tensor forward(int64_t level, const Tensor& x, const Tensor& weight,
                const std::optional<Tensor>& bias) {
@@ -49,7 +37,8 @@ Tensor forward(int64_t level, const Tensor& x, const Tensor& weight,
   const T *input = read<T>(x), *biases = read<T>(bias);
   T* scores = write<T>(result);
   Scratch transposed;
-  const T* weights = tap_major(shape, read<T>(weight), transposed);
+  const T* weights =
+      tap_major(read<T>(weight), shape.filters, shape.channels, shape.width, transposed);
 
   const int64_t span = shape.span(), size = span * 64 * sizeof(T) <= 512 << 10 ? 64 : 32;
   const int64_t blocks = ceil_div(shape.filters, size);
@@ -116,7 +105,9 @@ Tensor input_gradient(int64_t level, const Tensor& grad_tensor, const Tensor& x,
   const int64_t batch = x.size(0), strips = ceil_div(shape.channels, kTileChannels);
   const Tensor result = allocate(x, {batch, shape.length, shape.channels}, kDtype<T>);
   Scratch transposed;
-  const T *grad = read<T>(grad_tensor), *weights = tap_major(shape, read<T>(weight), transposed);
+  const T *grad = read<T>(grad_tensor),
+          *weights =
+              tap_major(read<T>(weight), shape.filters, shape.channels, shape.width, transposed);
   T* out = write<T>(result);
   // Windows overlap, so a task takes whole texts.
   const int64_t texts = std::max<int64_t>(kTileRows / shape.windows, 1);

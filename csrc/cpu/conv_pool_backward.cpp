@@ -23,8 +23,8 @@ class Backward {
         grad_(grad),
         windows_(windows),
         stride_(count_features(layers_)),
-        taps_(count_taps(layers_)),
-        threads_(threads_for(double(texts.batch + 4) * taps_ * (texts.dim / kernels.lanes + 4))),
+        threads_(threads_for(double(texts.batch + 4) * count_taps(layers_) *
+                             (texts.dim / kernels.lanes + 4))),
         slots_(texts.batch * texts.length) {
     Slots distinct(std::min<int64_t>(slots_.size(), texts.rows) + 1);
     if (padding_idx >= 0) distinct.of(padding_idx);
@@ -45,8 +45,8 @@ class Backward {
       double sums[64] = {};
       for (int64_t b = 0; b < texts_.batch; ++b) {
         for (int64_t f = begin, at = b * stride_ + f; f < end; ++f, ++at) {
-          const T grad = grad_[at];
-          sums[f - begin] += windows_[at] >= 0 ? grad : T(0);
+          const T passed[] = {0, grad_[at]};  // not a branch, which would be unpredictable
+          sums[f - begin] += passed[windows_[at] >= 0];
         }
       }
       std::copy_n(sums, end - begin, out + begin);
@@ -74,144 +74,154 @@ class Backward {
 
   // Adds to zeros: a whole table if `dense`, or else one row for each of `trained_ids`.
   void table_gradient(T* out, bool dense) const {
-    const int64_t length = texts_.length, dim = texts_.dim;
-    const Scratch transposed(taps_ * dim * sizeof(T));
-    const std::vector<Filters<T>> layers = tap_major(transposed.as<T>());
-    const int64_t most = std::clamp<int64_t>(kGroupTerms / (taps_ + length), 1, texts_.batch);
-    const int64_t groups = ceil_div(texts_.batch, most);
-    const Scratch terms(most * taps_ * sizeof(Term<T>));
-    std::vector<int32_t> ends(most * (length + 1)), next(most * length), head(ids_.size(), -1),
-        live;
-
-    for (int64_t group = 0; group < groups; ++group) {
-      const int64_t first = texts_.batch * group / groups;
-      const int64_t count = texts_.batch * (group + 1) / groups - first;
-      run_tasks(count, threads_, [&](int64_t b) {
-        sort_terms(layers, first + b, &ends[b * (length + 1)], terms.as<Term<T>>() + b * taps_);
-      });
-      // Link each slot's positions that have terms.
-      live.clear();
-      for (int64_t b = 0; b < count; ++b) {
-        const int32_t *end = &ends[b * (length + 1)], *slots = slots_.data() + (first + b) * length;
-        for (int64_t t = 0; t < length; ++t) {
-          if (end[t + 1] == end[t] || slots[t] < first_trained_) continue;
-          if (head[slots[t]] < 0) live.push_back(slots[t]);
-          next[b * length + t] = std::exchange(head[slots[t]], b * length + t);
-        }
-      }
-      run_ranges(live.size(), kSlotsPerTask, threads_, [&](int64_t begin, int64_t stop) {
-        for (int64_t i = begin; i < stop; ++i) {
-          const int32_t slot = live[i];
-          T* row = out + (dense ? ids_[slot] : slot - first_trained_) * dim;
-          // A fresh page that is read first is mapped twice: to the shared zeros, then for writing.
-          if (group == 0) std::fill_n(row, dim, T(0));
-          for (int32_t at = std::exchange(head[slot], -1); at >= 0; at = next[at]) {
-            const int32_t b = at / static_cast<int32_t>(length), *end = &ends[at + b];
-            kernels_.add_terms(terms.as<Term<T>>() + b * taps_ + end[0], end[1] - end[0], 0, dim,
-                               row);
-          }
-        }
-      });
+    std::vector<char> written(ids_.size());
+    const auto row_of = [&](int32_t slot) {
+      T* row = out + (dense ? ids_[slot] : slot - first_trained_) * texts_.dim;
+      // A fresh page that is read first is mapped twice: to the shared zeros, then for writing.
+      if (!written[slot]) written[slot] = true, std::fill_n(row, texts_.dim, T(0));
+      return row;
+    };
+    // One layer at a time, so that its weights stay in the L2 cache.
+    for (Filters<T> layer : layers_) {
+      Scratch transposed;
+      if (layer.conv1d)
+        layer.weights = tap_major(layer.weights, layer.count, texts_.dim, layer.width, transposed);
+      add_layer(layer, row_of);
     }
   }
 
  private:
-  // The taps [first, last) of a window that lie inside the text, and the position of tap 0.
-  struct Reach {
-    int64_t start, first, last;
-  };
+  // Whether a feature passes a gradient back. Behind dropout a branch on it is unpredictable, so
+  // callers collect these in bit masks.
+  bool is_live(int64_t at) const { return (windows_[at] >= 0) & (grad_[at] != 0); }
 
-  Reach reach(const Filters<T>& filters, int64_t at) const {
-    const int64_t start = windows_[at] - filters.left;
-    return {start, std::max<int64_t>(-start, 0), std::min(filters.width, texts_.length - start)};
-  }
-
-  // Writes the indices i < count, at `at + i * step`, that pass a gradient. Without branches:
-  // behind dropout they would be unpredictable.
-  int64_t find_live(int64_t at, int64_t step, int64_t count, int32_t* live) const {
-    int64_t found = 0;
-    for (int64_t i = 0; i < count; ++i, at += step) {
-      live[found] = static_cast<int32_t>(i);
-      found += (windows_[at] >= 0) & (grad_[at] != 0);
-    }
-    return found;
-  }
+  bool inside(int64_t position) const { return position >= 0 && position < texts_.length; }
 
   void block_gradient(const Filters<T>& block, const T* const* rows, T* out) const {
-    constexpr int64_t most = 128;  // texts summed at once: short sums round less
+    constexpr int64_t words = 4, most = 32 * words;  // texts summed at once: short sums round less
     const int64_t dim = texts_.dim, width = block.width, size = width * dim;
-    const Scratch memory(width * most * sizeof(Term<T>));
     const Scratch staging(block.conv1d ? block.count * size * sizeof(T) : 0);
-    Term<T>* terms = memory.as<Term<T>>();
     T* sums = block.conv1d ? staging.as<T>() : out;
-    std::vector<int64_t> counts(width);
-    int32_t live[most];
     for (int64_t first = 0; first < texts_.batch; first += most) {
+      uint32_t live[words][kFiltersPerTask] = {};
+      for (int64_t b = 0; b < std::min(most, texts_.batch - first); ++b) {
+        const int64_t at = (first + b) * stride_ + block.feature;
+        const uint32_t bit = 1u << b % 32;
+        for (int64_t f = 0; f < block.count; ++f)
+          live[b / 32][f] |= -uint32_t(is_live(at + f)) & bit;
+      }
       for (int64_t f = 0; f < block.count; ++f) {
         if (first == 0) std::fill_n(sums + f * size, size, T(0));
-        const int64_t column = first * stride_ + block.feature + f;
-        const int64_t found =
-            find_live(column, stride_, std::min(most, texts_.batch - first), live);
-        for (int64_t i = 0; i < found; ++i) {
-          const int64_t at = column + live[i] * stride_;
-          const Reach taps = reach(block, at);
-          const int64_t start = (first + live[i]) * texts_.length + taps.start;
-          for (int64_t tap = taps.first; tap < taps.last; ++tap) {
-            terms[tap * most + counts[tap]++] = {rows[slots_[start + tap]], grad_[at]};
+        struct {
+          const int32_t* slots;
+          int32_t start;
+          T scale;
+        } winners[most];
+        int64_t found = 0;
+        for (int64_t word = 0; word < words; ++word) {
+          for (uint32_t bits = live[word][f]; bits; bits &= bits - 1) {
+            const int64_t text = first + 32 * word + __builtin_ctz(bits);
+            const int64_t at = text * stride_ + block.feature + f;
+            winners[found++] = {slots_.data() + text * texts_.length,
+                                int32_t(windows_[at] - block.left), grad_[at]};
           }
         }
         for (int64_t tap = 0; found && tap < width; ++tap) {
-          kernels_.add_terms(terms + tap * most, std::exchange(counts[tap], 0), 0, dim,
-                             sums + f * size + tap * dim);
+          Term<T> terms[most];
+          int64_t count = 0;
+          for (int64_t i = 0; i < found; ++i) {
+            const auto& [slots, start, scale] = winners[i];
+            if (inside(start + tap)) terms[count++] = {rows[slots[start + tap]], scale};
+          }
+          kernels_.add_terms(terms, count, 0, dim, sums + f * size + tap * dim);
         }
       }
     }
     if (block.conv1d) transpose_filters(sums, block.count, width, dim, out);
   }
 
-  // The layers, with Conv1d weights copied to `space` so that each tap is a row.
-  std::vector<Filters<T>> tap_major(T* space) const {
-    std::vector<Filters<T>> layers = layers_;
-    for (auto& layer : layers) {
-      if (!layer.conv1d) continue;
-      const int64_t size = layer.width * texts_.dim;
-      run_ranges(layer.count, kFiltersPerTask, threads_, [&](int64_t begin, int64_t end) {
-        transpose_filters(layer.weights + begin * size, end - begin, texts_.dim, layer.width,
-                          space + begin * size);
-      });
-      layer.weights = space;
-      space += layer.count * size;
-    }
-    return layers;
-  }
+  template <class RowOf>
+  void add_layer(const Filters<T>& layer, const RowOf& row_of) const {
+    const int64_t length = texts_.length, taps = layer.count * layer.width;
+    const int64_t most = std::clamp<int64_t>(kGroupTerms / (taps + length), 1, texts_.batch);
+    const int64_t groups = ceil_div(texts_.batch, most);
+    const Scratch term_memory(most * taps * sizeof(Term<T>));
+    const Scratch end_memory(most * length * sizeof(int32_t));
+    Term<T>* terms = term_memory.as<Term<T>>();
+    int32_t* ends = end_memory.as<int32_t>();
+    struct Run {  // the terms of one position, and its slot's next such run
+      const Term<T>* terms;
+      int32_t count, next;
+    };
+    std::vector<Run> runs;
+    std::vector<int32_t> head(ids_.size(), -1), live;
 
-  // Counting sort of one text's terms: position t gets terms[ends[t] .. ends[t + 1]).
-  void sort_terms(const std::vector<Filters<T>>& layers, int64_t text, int32_t* ends,
-                  Term<T>* terms) const {
-    const Scratch memory((stride_ + layers.size()) * sizeof(int32_t));
-    int32_t *live = memory.as<int32_t>(), *found = live + stride_;
-    for (size_t i = 0; i < layers.size(); ++i) {
-      const auto& layer = layers[i];
-      found[i] = find_live(text * stride_ + layer.feature, 1, layer.count, live + layer.feature);
-    }
-    const auto each_term = [&](const auto& visit) {
-      for (size_t i = 0; i < layers.size(); ++i) {
-        const Filters<T> layer = layers[i];
-        for (const int32_t *f = live + layer.feature, *end = f + found[i]; f < end; ++f) {
-          const int64_t at = text * stride_ + layer.feature + *f;
-          const Reach taps = reach(layer, at);
-          for (int64_t tap = taps.first; tap < taps.last; ++tap) {
-            visit(taps.start + tap,
-                  Term<T>{layer.weights + (*f * layer.width + tap) * texts_.dim, grad_[at]});
-          }
+    for (int64_t group = 0; group < groups; ++group) {
+      const int64_t first = texts_.batch * group / groups;
+      const int64_t count = texts_.batch * (group + 1) / groups - first;
+      run_ranges(count, ceil_div(count, 4 * threads_), threads_, [&](int64_t b, int64_t stop) {
+        for (; b < stop; ++b) sort_terms(layer, first + b, ends + b * length, terms + b * taps);
+      });
+      for (const int32_t slot : live) head[slot] = -1;
+      live.clear(), runs.clear();
+      for (int64_t b = 0; b < count; ++b) {
+        const int32_t *end = ends + b * length, *slots = slots_.data() + (first + b) * length;
+        for (int32_t t = 0, begin = 0; t < length; begin = end[t++]) {
+          if (end[t] == begin || slots[t] < first_trained_) continue;
+          if (head[slots[t]] < 0) live.push_back(slots[t]);
+          const int32_t next = std::exchange(head[slots[t]], runs.size());
+          runs.push_back({terms + b * taps + begin, end[t] - begin, next});
         }
       }
+      run_ranges(live.size(), kSlotsPerTask, threads_, [&](int64_t begin, int64_t stop) {
+        for (int64_t i = begin; i < stop; ++i) {
+          T* row = row_of(live[i]);
+          for (int32_t at = head[live[i]]; at >= 0; at = runs[at].next) {
+            const Run& run = runs[at];
+            if (run.next >= 0) __builtin_prefetch(runs[run.next].terms);
+            kernels_.add_terms(run.terms, run.count, 0, texts_.dim, row);
+          }
+        }
+      });
+    }
+  }
+
+  // Counting sort of one text's terms by position: those of position t end at ends[t].
+  void sort_terms(const Filters<T> layer, int64_t text, int32_t* ends, Term<T>* terms) const {
+    struct Winner {
+      int32_t filter, start;
     };
-    std::fill_n(ends, texts_.length + 1, 0);
-    each_term([&](int64_t t, Term<T>) { ++ends[t + 1]; });
-    for (int32_t t = 0, total = 0; t < texts_.length; ++t)
-      total += std::exchange(ends[t + 1], total);
-    each_term([&](int64_t t, Term<T> term) { terms[ends[t + 1]++] = term; });
+    const int64_t length = texts_.length, dim = texts_.dim, row = text * stride_ + layer.feature;
+    const Scratch memory(layer.count * sizeof(Winner));
+    Winner *const winners = memory.as<Winner>(), *end = winners;
+    for (int64_t first = 0; first < layer.count; first += 64) {
+      uint64_t live = 0;
+      for (int64_t f = std::min(first + 64, layer.count); f-- > first;)
+        live = 2 * live + is_live(row + f);
+      for (; live; live &= live - 1) {
+        const int32_t f = first + __builtin_ctzll(live);
+        *end++ = {f, int32_t(windows_[row + f] - layer.left)};
+      }
+    }
+    // A window's taps cover a range of positions: mark its edges, and sum twice.
+    std::fill_n(ends, length, 0);
+    for (const Winner* winner = winners; winner < end; ++winner) {
+      const int64_t from = std::max(winner->start, 0),
+                    to = std::max<int64_t>(winner->start + layer.width, 0);
+      if (from < length) ++ends[from];
+      if (to < length) --ends[to];
+    }
+    for (int32_t t = 0, count = 0, total = 0; t < length; ++t, total += count) {
+      count += std::exchange(ends[t], total);
+    }
+    for (const Winner* winner = winners; winner < end; ++winner) {
+      const auto [f, start] = *winner;
+      const T scale = grad_[row + f];
+      for (int64_t tap = 0; tap < layer.width; ++tap) {
+        if (!inside(start + tap)) continue;
+        terms[ends[start + tap]++] = {layer.weights + (f * layer.width + tap) * dim, scale};
+      }
+    }
   }
 
   const Kernels<T>& kernels_;
@@ -219,7 +229,7 @@ class Backward {
   const std::vector<Filters<T>> layers_;
   const T* grad_;
   const int32_t* windows_;
-  const int64_t stride_, taps_, threads_;
+  const int64_t stride_, threads_;
   std::vector<int32_t> slots_;  // by position
   std::vector<int64_t> ids_;    // by slot; the padding row, if any, is slot 0
   int64_t first_trained_;

@@ -66,6 +66,19 @@ void transpose_filters(const T* from, int64_t count, int64_t rows, int64_t colum
   }
 }
 
+// Conv1d weights [count, dim, width] as [count, width, dim], copied to `space` if they differ.
+template <class T>
+const T* tap_major(const T* weights, int64_t count, int64_t dim, int64_t width, Scratch& space) {
+  if (width == 1) return weights;
+  const int64_t size = width * dim;
+  space = Scratch(count * size * sizeof(T));
+  run_ranges(count, 16, threads_for(count * size), [&](int64_t begin, int64_t end) {
+    transpose_filters(weights + begin * size, end - begin, dim, width,
+                      space.as<T>() + begin * size);
+  });
+  return space.as<T>();
+}
+
 constexpr int64_t kLargestBlock = 64;  // the most filters that one pooling pass holds in registers
 
 // Blocks of at most `size_for(width)` filters, the costliest first so that threads finish together.

@@ -73,10 +73,9 @@ bool screen_block(const Screen& screen, const Chunk& chunk, const float* const* 
                   float* features, int32_t* windows, int64_t stride) {
   const int64_t count = chunk.ids.size(), width = block.width, pairs = ceil_div(dim, 2);
   const int64_t columns = block.columns(screen.lanes);
-  const Scratch transposed(block.conv1d ? block.count * width * dim * sizeof(float) : 0);
-  const float* weights = block.conv1d ? transposed.as<float>() : block.weights;
-  if (block.conv1d)
-    transpose_filters(block.weights, block.count, dim, width, transposed.as<float>());
+  Scratch transposed;
+  const float* weights =
+      block.conv1d ? tap_major(block.weights, block.count, dim, width, transposed) : block.weights;
 
   const Scratch memory((pairs + count) * columns * sizeof(int32_t) + kOverread);
   int32_t *panel = memory.as<int32_t>(), *projected = panel + pairs * columns;

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fastcnn import backends, reference
 from fastcnn.functional import relu_pool_lrn
+from fastcnn.modules.dropout import drop_out
 from fastcnn.modules.layers import call_obstacle, find_obstacle, warn_unfused
 from fastcnn.modules.strip import plan_strips
 from fastcnn.ops.char_conv import convolve, look_up
@@ -73,7 +74,7 @@ class LRNCharFCN(reference.LRNCharFCN):
         """Both heads are the same products, over each window of `head_positions`."""
         x = x.unfold(1, self.head_positions, 1).flatten(2).contiguous()
         for layer in self.hidden_layers():
-            x = self.dropout(F.relu(_multiply(x, layer)))
+            x = drop_out(F.relu(_multiply(x, layer)), self.dropout)
         return _multiply(x, self.output).max(dim=1).values
 
 

@@ -60,6 +60,17 @@ def test_is_the_tutorial_model_from_the_same_seed():
     torch.testing.assert_close(results(model, inputs), results(tutorial, inputs))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("p", [0.0, 0.1, 0.5, 1.0])
+def test_dropout_draws_pytorchs_mask(p, dtype):
+    model, x = fastcnn.TextCNN(30, 8, 5, dropout=p).to(dtype), torch.randn(50, 300, dtype=dtype)
+    outcomes = []
+    for kind in (fastcnn.TextCNN, reference.TextCNN):
+        torch.manual_seed(3)
+        outcomes.append((kind.classify(model, x), torch.get_rng_state()))
+    assert_identical(*outcomes)
+
+
 def test_pretrained_vectors_are_copied_and_tuned():
     vectors = torch.randn(12, 5)
     model = fastcnn.TextCNN.from_config(config(embedding_pretrained=vectors))
