@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from bench import peers as peer_forms
 from bench import results
 from bench.timing import Contender, give_turns
 from bench.workloads import SOURCE
@@ -19,6 +20,15 @@ def pytest_addoption(parser):
         default=results.FOLDER / "latest.json",
         help="the file for the ratios, hardware and versions",
     )
+    parser.addoption(
+        "--compile",
+        action="store_true",
+        help="add torch.compile to the networks' peers, as in the published results",
+    )
+
+
+def pytest_configure(config):
+    peer_forms.compile_networks = config.getoption("--compile", False)
 
 
 @pytest.fixture
@@ -67,4 +77,6 @@ def pytest_terminal_summary(terminalreporter, config):
     results.save(ROWS, path)
     terminalreporter.section(f"ratios to the fastest peer, on {SOURCE}")
     terminalreporter.write_line(results.table(ROWS))
+    if not peer_forms.compile_networks:
+        terminalreporter.write_line("Add --compile to time the networks under torch.compile too.")
     terminalreporter.write_line(f"Saved to {path}")

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 import fastcnn
 
 TUTORIAL = "tutorial"
+compile_networks = False  # set by --compile: compiling them all takes several minutes
 
 
 class _Peer(nn.Module):
@@ -88,7 +89,11 @@ def eager_forms(model: fastcnn.TextCNN) -> dict[str, nn.Module]:
 
 
 def pytorch_forms(model: fastcnn.TextCNN) -> dict[str, Any]:
-    return {**eager_forms(model), "torch.compile": compiled(ChannelsLast(model))}
+    return {**eager_forms(model), **compiled_form(ChannelsLast(model))}
+
+
+def compiled_form(network: nn.Module) -> dict[str, Any]:
+    return {"torch.compile": compiled(network)} if compile_networks else {}
 
 
 def compiled(module: nn.Module, **options: Any) -> Any:

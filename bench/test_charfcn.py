@@ -54,7 +54,7 @@ def test_charfcn_forward_backward(compare, twins, full):
     batches = character_batches(full)
     with torch.no_grad():
         assert_agree(model.eval(), {"plain": plain.eval()}, batches[0][0][:16])
-    forms = {peers.TUTORIAL: plain.train(), "torch.compile": peers.compiled(plain)}
+    forms = {peers.TUTORIAL: plain.train(), **peers.compiled_form(plain)}
     compare(
         "LRN-CharFCN forward + backward",
         "full-length" if full else "AG News",
@@ -70,7 +70,7 @@ def test_charfcn_forward_backward(compare, twins, full):
 def test_charfcn_inference(compare, twins, full):
     model, plain = (twin.eval() for twin in twins)
     texts = [ids for ids, _ in character_batches(full)]
-    forms = {peers.TUTORIAL: plain, "torch.compile": peers.compiled(plain)}
+    forms = {peers.TUTORIAL: plain, **peers.compiled_form(plain)}
     forms |= peers.runtimes(plain, texts[0])
     assert_agree(model, forms, texts[0])
     compare(
