@@ -48,3 +48,17 @@ target_link_libraries(_cpu PRIVATE stable_torch)
 file(GLOB TEXT_SOURCES CONFIGURE_DEPENDS csrc/text/*.cpp)
 Python_add_library(_text MODULE WITH_SOABI ${TEXT_SOURCES})
 target_include_directories(_text SYSTEM PRIVATE ${PYBIND11_FOLDER}/include)
+
+# The CUDA fallback, where there is a compiler for it. It has a private copy of the CUDA runtime.
+include(CheckLanguage)
+check_language(CUDA)
+if(CMAKE_CUDA_COMPILER AND NOT FASTCNN_SANITIZE)
+  set(CMAKE_CUDA_ARCHITECTURES 75-real 80 CACHE STRING "GPUs to compile for")
+  enable_language(CUDA)
+  file(GLOB CUDA_SOURCES CONFIGURE_DEPENDS csrc/cuda/*.cu csrc/cuda/*.cpp)
+  add_library(_cuda MODULE ${CUDA_SOURCES})
+  set_target_properties(_cuda PROPERTIES PREFIX "" SUFFIX ".abi3.so" CUDA_STANDARD 17
+                        CUDA_VISIBILITY_PRESET hidden CUDA_RUNTIME_LIBRARY Static)
+  target_link_options(_cuda PRIVATE -Wl,--exclude-libs,ALL)
+  target_link_libraries(_cuda PRIVATE stable_torch)
+endif()

@@ -1,17 +1,22 @@
 """Builds the native parts. Each is optional: without it, fastcnn falls back and says so."""
 
+import runpy
 import sys
+from importlib import import_module, util
 from pathlib import Path
 
-import pybind11
 from setuptools import Extension, find_packages, setup
-from torch.utils.cpp_extension import BuildExtension, CppExtension
+from torch.utils.cpp_extension import BuildExtension, CppExtension, include_paths
 
 # The stable ABI of torch 2.10: one binary runs on that release and every later one.
 STABLE_ABI = "-DTORCH_TARGET_VERSION=0x020a000000000000"
 FLAGS = ["-O3", "-g0", "-std=c++17", "-fvisibility=hidden"]
 KERNEL_FLAGS = [*FLAGS, STABLE_ABI, "-ffp-contract=fast", "-fno-math-errno", "-Wno-psabi"]
 KERNEL_FLAGS.append("-Wno-maybe-uninitialized")  # GCC 12 warns about its own intrinsics
+# Where there is no network to fetch pybind11 from, the copy inside PyTorch serves.
+PYBIND11 = (
+    [import_module("pybind11").get_include()] if util.find_spec("pybind11") else include_paths()
+)
 
 
 def files(folder: str, pattern: str) -> list[str]:
@@ -29,6 +34,8 @@ class OptionalBuild(BuildExtension):
 
     def build_extension(self, extension: Extension) -> None:
         try:
+            if extension.name == "fastcnn._cuda":
+                runpy.run_path("csrc/cuda/nvcc.py")["add_kernels"](extension, Path(self.build_temp))
             super().build_extension(extension)
         except Exception as error:
             print(f"fastcnn: {extension.name} was not built: {error}", file=sys.stderr)
@@ -43,11 +50,19 @@ extensions = [
         py_limited_api=True,  # keeps libtorch_python, which has no stable ABI, out of the link
         optional=True,
     ),
+    CppExtension(
+        "fastcnn._cuda",
+        files("cuda", "*.cpp"),
+        depends=files("cuda", "*.h"),
+        extra_compile_args=[*FLAGS, STABLE_ABI],
+        py_limited_api=True,
+        optional=True,
+    ),
     Extension(
         "fastcnn._text",
         files("text", "*.cpp"),
         depends=files("text", "*.h"),
-        include_dirs=[pybind11.get_include()],
+        include_dirs=PYBIND11,
         extra_compile_args=FLAGS,
         optional=True,
     ),

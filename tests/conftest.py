@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import fastcnn
-from fastcnn import backends
 from fastcnn.backends import cpu
+from tests.gpu import emulation
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -26,7 +26,9 @@ class Target:
 
 
 CPU_TARGETS = [Target("cpu", "cpu", name) for name in cpu.LEVELS[: cpu.LEVELS.index(cpu.level) + 1]]
-TARGETS = [*CPU_TARGETS]
+# With no GPU, Triton is interpreted and the CUDA kernels are compiled for the host.
+GPU_TARGETS = [Target(name, "cuda" if HAS_GPU else "cpu") for name in ("triton", "cuda")]
+TARGETS = [*CPU_TARGETS, *GPU_TARGETS]
 
 
 @pytest.fixture(autouse=True)
@@ -37,8 +39,8 @@ def _seed():
 def _run_on(target, monkeypatch):
     if target.level:
         monkeypatch.setattr(cpu, "level", target.level)
-    elif reason := backends.get(target.backend).why_not(target.device, torch.float32):
-        pytest.skip(reason)
+    else:
+        emulation.prepare(target.backend, target.device, monkeypatch)
     with fastcnn.use_backend(target.backend):
         yield target
 
@@ -50,4 +52,9 @@ def target(request, monkeypatch):
 
 @pytest.fixture(params=CPU_TARGETS, ids=str)
 def cpu_target(request, monkeypatch):
+    yield from _run_on(request.param, monkeypatch)
+
+
+@pytest.fixture(params=GPU_TARGETS, ids=str)
+def gpu_target(request, monkeypatch):
     yield from _run_on(request.param, monkeypatch)

@@ -1,0 +1,75 @@
+"""Builds the CUDA kernels for setup.py.
+
+PyTorch's own CUDA build needs a CUDA PyTorch of nvcc's version, which pip's isolated build need not
+have. The kernels include none of its headers, so nvcc is called directly.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from setuptools import Extension
+
+FOLDER = Path(__file__).parent
+FLAGS = ["-std=c++17", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden"]
+# Built with no GPU in sight: Turing, which Triton leaves out, and code that later cards can compile.
+DEFAULT_ARCHITECTURES = "7.5 8.0+PTX"
+
+
+def find() -> str | None:
+    folders = [
+        os.path.join(os.environ[name], "bin") for name in ["CUDA_HOME"] if name in os.environ
+    ]
+    folders += [os.environ.get("PATH", ""), "/usr/local/cuda/bin"]
+    return shutil.which("nvcc", path=os.pathsep.join(folders))
+
+
+def architecture_flags() -> list[str]:
+    """For TORCH_CUDA_ARCH_LIST's numbers, or else for this machine's GPUs."""
+    wanted = os.environ.get("TORCH_CUDA_ARCH_LIST", "")
+    if not wanted and shutil.which("nvidia-smi"):
+        query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+        answer = subprocess.run(query, capture_output=True, text=True)
+        wanted = answer.stdout.replace("\n", "+PTX ") if answer.returncode == 0 else ""
+    pattern = re.compile(r"(\d+)\.(\d)[af]?(\+PTX)?")
+    flags = set()
+    for major, minor, ptx in pattern.findall(wanted) or pattern.findall(DEFAULT_ARCHITECTURES):
+        for code in ["sm", "compute"] if ptx else ["sm"]:
+            flags.add(f"-gencode=arch=compute_{major}{minor},code={code}_{major}{minor}")
+    return sorted(flags)
+
+
+def add_kernels(extension: Extension, build_folder: Path) -> None:
+    """Compile the kernels that changed, and link them and the CUDA runtime into `extension`."""
+    compiler = find()
+    if compiler is None:
+        raise FileNotFoundError("nvcc is neither on PATH nor under CUDA_HOME")
+    architectures = architecture_flags()
+    folder = build_folder / "-".join(["cuda", *(flag.split("=")[-1] for flag in architectures)])
+    folder.mkdir(parents=True, exist_ok=True)
+    headers = [*FOLDER.glob("*.h"), *FOLDER.glob("*.cuh")]
+
+    def compile_one(source: Path) -> str:
+        target = folder / f"{source.stem}.o"
+        changed = max(path.stat().st_mtime for path in [source, *headers])
+        if not target.exists() or target.stat().st_mtime < changed:
+            subprocess.run(
+                [compiler, *FLAGS, *architectures, "-c", source, "-o", target], check=True
+            )
+        return str(target)
+
+    with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS") or os.cpu_count() or 1)) as pool:
+        extension.extra_objects = list(pool.map(compile_one, sorted(FOLDER.glob("*.cu"))))
+    extension.depends = [*extension.depends, *extension.extra_objects]
+
+    # nvcc may be a wrapper script, so ask it where its libraries are.
+    dry_run = [compiler, "--dryrun", "-E", "-x", "cu", os.devnull]
+    settings = subprocess.run(dry_run, capture_output=True, text=True, check=True).stderr
+    folders = re.findall(r'(?<=["\s])-L([^"\s]+)', settings)
+    extension.library_dirs = [*extension.library_dirs, *folders]
+    # A private copy of the runtime, which need not be the version that PyTorch brings.
+    extension.libraries = [*extension.libraries, "cudart_static", "dl", "rt", "pthread"]
+    extension.extra_link_args = [*extension.extra_link_args, "-Wl,--exclude-libs,ALL"]

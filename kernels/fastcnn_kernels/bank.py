@@ -1,0 +1,172 @@
+"""Filters of several widths as one grid, and the table rows that their windows read.
+
+Each width's filters are cut into blocks. One tap of one block is a slab, [block, dim].
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+import triton
+import triton.language as tl
+
+from fastcnn_kernels.runtime import INTERPRETED, cdiv, dot, operand
+
+
+@dataclass(frozen=True, eq=False)  # hashed at every launch, so by identity
+class Bank:
+    """A compile-time constant. Its constexprs are tuples with a value for each width."""
+
+    dim: int
+    block: int
+    features: int
+    blocks: int
+    slabs: int
+    widest: int
+    reach: int  # the largest of `reaches`
+    counts: tl.constexpr
+    widths: tl.constexpr
+    lefts: tl.constexpr
+    reaches: tl.constexpr  # a text's last window is its length plus this
+    tap_strides: tl.constexpr
+    column_strides: tl.constexpr
+    feature_starts: tl.constexpr
+    block_starts: tl.constexpr
+    slab_starts: tl.constexpr
+
+
+def per_width(values: Iterable[int]) -> tl.constexpr:
+    # Triton 3.6 passes a tuple to a function only as a constexpr; the interpreter, only bare.
+    return tuple(values) if INTERPRETED else tl.constexpr(tuple(values))
+
+
+def starts(sizes: Iterable[int]) -> tl.constexpr:
+    """Where each begins, and then the total."""
+    return per_width(accumulate(sizes, initial=0))
+
+
+def make_bank(shapes: Sequence[torch.Size], padding: Sequence[int], dim: int, block: int) -> Bank:
+    """For weights of these shapes, each [F, 1, k, dim] or [F, dim, k]."""
+    counts, widths = [shape[0] for shape in shapes], [shape[2] for shape in shapes]
+    blocks = [cdiv(count, block) for count in counts]
+    slabs = [count * width for count, width in zip(blocks, widths, strict=True)]
+    reaches = [padding[2 * i] + padding[2 * i + 1] - width for i, width in enumerate(widths)]
+    return Bank(
+        *(dim, block, sum(counts), sum(blocks), sum(slabs), max(widths), max(reaches)),
+        counts=per_width(counts),
+        widths=per_width(widths),
+        lefts=per_width(padding[::2]),
+        reaches=per_width(reaches),
+        tap_strides=per_width(dim if len(shape) == 4 else 1 for shape in shapes),
+        column_strides=per_width(1 if len(shape) == 4 else shape[2] for shape in shapes),
+        feature_starts=starts(counts),
+        block_starts=starts(blocks),
+        slab_starts=starts(slabs),
+    )
+
+
+@triton.jit
+def group_of(index: tl.tensor, firsts: tl.tuple) -> tl.tensor:
+    """Which width a feature, block or slab belongs to."""
+    group = index * 0
+    for i in tl.static_range(1, len(firsts) - 1):
+        group = tl.where(index >= firsts[i], i, group)
+    return group
+
+
+@triton.jit
+def pick(group: tl.tensor, values: tl.tuple) -> tl.tensor:
+    """`values[group]`, for numbers or pointers."""
+    value = values[0]
+    for i in tl.static_range(1, len(values)):
+        value = tl.where(group == i, values[i], value)
+    return value
+
+
+@triton.jit
+def find_slab(slab: tl.tensor, BANK: tl.constexpr) -> tl.tuple:
+    """A slab's width (as an index), its first filter within that width, and its tap."""
+    group = group_of(slab, BANK.slab_starts)
+    index, width = slab - pick(group, BANK.slab_starts), pick(group, BANK.widths)
+    return group, index // width * BANK.block, index % width
+
+
+@triton.jit
+def weight_offsets(
+    group: tl.tensor, filters: tl.tensor, tap: tl.tensor, columns: tl.tensor, BANK: tl.constexpr
+) -> tl.tuple:
+    """Where [filters, columns] of a tap lie in their weight, and which of them exist."""
+    rows = filters.to(tl.int64) * pick(group, BANK.widths) * BANK.dim
+    rows += tap * pick(group, BANK.tap_strides)
+    offsets = rows[:, None] + columns[None, :] * pick(group, BANK.column_strides)
+    return offsets, (filters < pick(group, BANK.counts))[:, None] & (columns < BANK.dim)[None, :]
+
+
+@triton.jit
+def source_rows(
+    ids: tl.tensor,
+    texts: tl.tensor,
+    positions: tl.tensor,
+    wanted: tl.tensor,
+    length: tl.tensor,
+    rows: tl.tensor,
+) -> tl.tensor:
+    """The row of the table, or with no ids of the input, at each position; -1 for a zero vector."""
+    inside = wanted & (positions >= 0) & (positions < length)
+    flat = texts * length + positions
+    if ids is None:
+        return tl.where(inside, flat, -1)
+    else:
+        found = tl.load(ids + flat, inside, other=-1)
+        return tl.where((found >= 0) & (found < rows), found.to(tl.int32), -1)
+
+
+@triton.jit
+def load_rows(
+    table: tl.tensor,
+    static_table: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    DIM: tl.constexpr,
+) -> tl.tensor:
+    """`rows` and `columns` broadcast against each other."""
+    offsets, mask = rows.to(tl.int64) * DIM + columns, (rows >= 0) & (columns < DIM)
+    values = tl.load(table + offsets, mask, other=0.0)
+    if static_table is not None:
+        second = tl.load(static_table + offsets, mask, other=0.0)
+        values = values.to(tl.float32) + second.to(tl.float32)
+    return values
+
+
+@triton.jit
+def add_projections(
+    sums: tl.tensor,
+    table: tl.tensor,
+    static_table: tl.tensor,
+    rows: tl.tensor,
+    packed: tl.tensor,
+    slab: tl.tensor,
+    DIM: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    """Add the product of `rows` with a slab of weights, packed as [slab, step, filter, column]."""
+    STEPS: tl.constexpr = (DIM + TILE.columns - 1) // TILE.columns
+    filters, columns = tl.arange(0, TILE.filters), tl.arange(0, TILE.columns)
+    packed += slab.to(tl.int64) * (STEPS * TILE.filters * TILE.columns)
+    places = filters[None, :] * TILE.columns + columns[:, None]
+    for step in range(STEPS):
+        at = step * TILE.columns + columns[None, :]
+        x = operand(load_rows(table, static_table, rows[:, None], at, DIM), TILE.dtype, TILE.tf32)
+        w = tl.load(packed + step * (TILE.filters * TILE.columns) + places)
+        sums = dot(x, w, sums, TILE.tf32)
+    return sums
+
+
+@triton.jit
+def segment_places(segments: tl.tensor, batch: tl.tensor, SEGMENT: tl.constexpr) -> tl.tuple:
+    """Each segment's text and first position.
+
+    All texts' first segments come first, then their second ones, so that padding fills whole tiles.
+    """
+    return segments % batch, segments // batch * SEGMENT

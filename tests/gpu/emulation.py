@@ -1,0 +1,68 @@
+"""Runs the GPU backends with no GPU: csrc/cuda compiled for the host, and Triton interpreted."""
+
+import hashlib
+import os
+import shutil
+import subprocess
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+from filelock import FileLock
+
+from fastcnn import backends
+from fastcnn.backends import cuda, gpu
+
+ROOT = Path(__file__).parents[2]
+SOURCES, SHIM = ROOT / "csrc" / "cuda", Path(__file__).parent / "shim"
+TORCH = Path(torch.__file__).parent
+# A misaligned vector is harmless on the host and fatal on a GPU, so it is made to trap.
+FLAGS = ["-std=c++17", "-O1", "-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
+FLAGS += ["-fno-strict-aliasing", "-DTORCH_TARGET_VERSION=0x020a000000000000"]
+
+
+@cache
+def _host_operators():
+    compiler = shutil.which(os.environ.get("CXX", "c++"))
+    if compiler is None:
+        pytest.skip("running the CUDA kernels on the host needs a C++ compiler")
+    # One translation unit, under a name of its own so that the real library can be loaded too.
+    source = (SOURCES / "ops.cpp").read_text().replace("fastcnn_cuda", "fastcnn_cuda_on_host")
+    source += "".join(f'#include "{path.name}"\n' for path in sorted(SOURCES.glob("*.cu")))
+    inputs = sorted(path for path in [*SOURCES.iterdir(), *SHIM.iterdir()] if path.is_file())
+    digest = hashlib.sha256(b"".join(map(Path.read_bytes, inputs)) + str([FLAGS, TORCH]).encode())
+    library = ROOT / "build" / "cuda_on_host" / f"{digest.hexdigest()[:16]}.so"
+    library.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(library.with_suffix(".lock")):
+        if not library.exists():
+            command = [compiler, *FLAGS, "-shared", "-fPIC", "-x", "c++", "-", "-o", library]
+            command += [f"-I{folder}" for folder in (SHIM, SOURCES, TORCH / "include")]
+            command += [f"-L{TORCH / 'lib'}", "-ltorch_cpu"]
+            subprocess.run(command, input=source.encode(), check=True)
+    torch.ops.load_library(library)
+    return torch.ops.fastcnn_cuda_on_host
+
+
+def _run_cuda_on_host(monkeypatch):
+    monkeypatch.setattr(cuda, "_ops", _host_operators())
+    monkeypatch.setattr(cuda, "_queue", lambda tensor: (0, 0))
+    monkeypatch.setattr(cuda, "why_not", lambda device_type, dtype: gpu.why_not_dtype(dtype))
+
+
+def _hasten_interpreter(monkeypatch):
+    """Spare it a quarter of its time: it works out overflow checks that it then ignores."""
+    builder = pytest.importorskip("triton.runtime.interpreter").interpreter_builder
+    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+
+
+def prepare(backend, device, monkeypatch):
+    """Set a GPU backend up for tests that expect the CPU's float32 precision."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    if (backend, device) == ("cuda", "cpu"):
+        _run_cuda_on_host(monkeypatch)
+    elif device == "cpu":
+        _hasten_interpreter(monkeypatch)
+    if reason := backends.get(backend).why_not(device, torch.float32):
+        pytest.skip(reason)
