@@ -1,6 +1,9 @@
 // Launching, number formats, and the lookup of a position's row.
 #pragma once
 
+#undef NDEBUG  // a bad id must stop the program, as it does in PyTorch
+#include <cassert>
+
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
@@ -54,9 +57,12 @@ __device__ inline float load(const void* data, Dtype dtype, int64_t at) {
 }
 
 __device__ inline void store(void* data, Dtype dtype, int64_t at, float value) {
-  if (dtype == Dtype::float32) static_cast<float*>(data)[at] = value;
-  else if (dtype == Dtype::float16) static_cast<__half*>(data)[at] = __half(value);
-  else static_cast<__nv_bfloat16*>(data)[at] = __nv_bfloat16(value);
+  if (dtype == Dtype::float32)
+    static_cast<float*>(data)[at] = value;
+  else if (dtype == Dtype::float16)
+    static_cast<__half*>(data)[at] = __half(value);
+  else
+    static_cast<__nv_bfloat16*>(data)[at] = __nv_bfloat16(value);
 }
 
 // The row of the table at a position, or -1 for a zero vector. A bad id reads nothing.
@@ -80,7 +86,7 @@ int number_items(Filters& filters, Items items) {
 }
 
 // The last width whose `start` is not past `index`.
-__device__ inline const Width& width_of(const Filters& filters, int Width::*start, int index) {
+__device__ inline const Width& width_of(const Filters& filters, int Width::* start, int index) {
   int i = 0;
   while (i + 1 < filters.size && filters.widths[i + 1].*start <= index) ++i;
   return filters.widths[i];

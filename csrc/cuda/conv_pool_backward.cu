@@ -74,13 +74,14 @@ __global__ void __launch_bounds__(kThreads)
     const int64_t column = first_column + i;
     const int64_t within =
         width.grad_is_conv1d ? column * width.taps + tap : int64_t(tap) * texts.dim + column;
-    store(width.weight_grad, filters.dtype, int64_t(filter) * width.taps * texts.dim + within, total);
+    store(width.weight_grad, filters.dtype, int64_t(filter) * width.taps * texts.dim + within,
+          total);
   }
 }
 
 // A warp sums, for some columns of one position, the taps of the winning windows that cover it.
 template <class T>
-__global__ void __launch_bounds__(kThreads, 8)
+__global__ void __launch_bounds__(kThreads, 5)
     input_grad(const Gradients grads, const Texts texts, const __grid_constant__ Filters filters,
                int passes) {
   const int lane = threadIdx.x % kWarp, column = blockIdx.x % passes * kColumns + lane;
@@ -110,8 +111,10 @@ __global__ void __launch_bounds__(kThreads, 8)
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) {
     if (column + i * kWarp >= texts.dim) continue;
-    if (grads.by_token) atomicAdd(target + column + i * kWarp, sums[i]);
-    else target[column + i * kWarp] = sums[i];
+    if (grads.by_token)
+      atomicAdd(target + column + i * kWarp, sums[i]);
+    else
+      target[column + i * kWarp] = sums[i];
   }
 }
 
@@ -119,7 +122,8 @@ __global__ void __launch_bounds__(kThreads, 8)
 
 void conv_pool_backward(Queue queue, const Gradients& grads, const Texts& texts, Filters filters) {
   const int passes = int(ceil_div(texts.dim, kColumns));
-  const int items = number_items(filters, [](const Width& width) { return width.count * width.taps; });
+  const int items =
+      number_items(filters, [](const Width& width) { return width.count * width.taps; });
   with_type(texts.dtype, [&](auto type) {
     launch(queue, filter_grads<decltype(type)>, int64_t(items) * passes, kThreads, grads, texts,
            filters, items);

@@ -2,9 +2,7 @@
 //
 // A block scores 8 segments of 16 windows against 64 filters, and raises each (text, filter)'s key
 // with an atomic maximum, whose result does not depend on the order.
-#undef NDEBUG  // a bad id must stop the program, as it does in PyTorch
 #include <algorithm>
-#include <cassert>
 #include <cstdio>
 
 #include "product.cuh"
@@ -103,7 +101,8 @@ __device__ __forceinline__ void score_tile(Key* keys, const Texts& texts, const 
   const Width& width = width_of(filters, &Width::first_item, block);
   const int first_filter = (block - width.first_item) * kFilters, taps = width.taps;
   if (thread < kSegments) {
-    segments[thread] = find_segment(blockIdx.x / blocks * kSegments + thread, texts, lengths, width);
+    segments[thread] =
+        find_segment(blockIdx.x / blocks * kSegments + thread, texts, lengths, width);
   }
   __syncthreads();
   const auto row_at = [&](int position, int tap) -> int64_t {
@@ -188,7 +187,8 @@ template <class Operand>
 __global__ void __launch_bounds__(kProductThreads, 2)
     score(Key* keys, const __grid_constant__ Texts texts, const __grid_constant__ Filters filters,
           const int64_t* lengths, int blocks) {
-  using Product = std::conditional_t<std::is_void_v<Operand>, PlainProduct, TensorCoreProduct<Operand>>;
+  using Product =
+      std::conditional_t<std::is_void_v<Operand>, PlainProduct, TensorCoreProduct<Operand>>;
   score_tile<Product>(keys, texts, filters, lengths, blocks);
 }
 
@@ -199,7 +199,8 @@ __global__ void __launch_bounds__(kFinishThreads)
   const int64_t at = int64_t(blockIdx.x) * kFinishThreads + threadIdx.x;
   if (texts.ids && at < int64_t(texts.batch) * texts.length) {
     const long long id = texts.ids[at], rows = texts.rows;
-    if (id < 0 || id >= rows) printf("fastcnn: id %lld is outside the table's %lld rows\n", id, rows);
+    if (id < 0 || id >= rows)
+      printf("fastcnn: id %lld is outside the table's %lld rows\n", id, rows);
     assert(id >= 0 && id < rows);
   }
   if (lengths && at < texts.batch) {

@@ -26,7 +26,7 @@ struct Width {
   const void* bias;
   void* weight_grad;  // null if not wanted
   int count, taps, left, right, first_feature;
-  int first_item;  // set by a launcher: where this width starts in its grid
+  int first_item;       // set by a launcher: where this width starts in its grid
   bool grad_is_conv1d;  // [count, dim, taps]
 };
 

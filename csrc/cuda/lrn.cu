@@ -88,15 +88,23 @@ __global__ void __launch_bounds__(kTileThreads) normalise(const Lrn job, int cha
   const auto exists = [&](int p, int c) {
     return positions[p].input >= 0 && first_channel + c >= 0 && first_channel + c < job.channels;
   };
-  const auto input_at = [&](int p, int c) { return positions[p].input + (first_channel + c) * stride; };
-  const auto output_at = [&](int p, int c) { return positions[p].output + (first_channel + c) * stride; };
+  const auto input_at = [&](int p, int c) {
+    return positions[p].input + (first_channel + c) * stride;
+  };
+  const auto output_at = [&](int p, int c) {
+    return positions[p].output + (first_channel + c) * stride;
+  };
 
   const int both = job.before + job.after;
-  for_each<kChannelsLast>(kBackward ? both : job.before, kBackward ? both : job.after, [&](int p, int c) {
-    int winner;
-    if (!exists(p, c)) values[p][c] = 0;
-    else values[p][c] = pooled ? relu_pool(x + input_at(p, c), job, winner) : float(x[input_at(p, c)]);
-  });
+  for_each<kChannelsLast>(
+      kBackward ? both : job.before, kBackward ? both : job.after, [&](int p, int c) {
+        int winner;
+        if (!exists(p, c))
+          values[p][c] = 0;
+        else
+          values[p][c] =
+              pooled ? relu_pool(x + input_at(p, c), job, winner) : float(x[input_at(p, c)]);
+      });
   __syncthreads();
 
   if constexpr (!kBackward) {
@@ -146,8 +154,8 @@ void lrn(Queue queue, const Lrn& job) {
     using T = decltype(type);
     const auto forward = job.channels_last ? normalise<T, true, false> : normalise<T, false, false>;
     const auto backward = job.channels_last ? normalise<T, true, true> : normalise<T, false, true>;
-    launch(queue, job.grad ? backward : forward, ceil_div(positions, kTilePositions) * channel_tiles,
-           kTileThreads, job, channel_tiles);
+    launch(queue, job.grad ? backward : forward,
+           ceil_div(positions, kTilePositions) * channel_tiles, kTileThreads, job, channel_tiles);
   });
 }
 

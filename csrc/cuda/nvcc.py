@@ -15,7 +15,7 @@ from setuptools import Extension
 
 FOLDER = Path(__file__).parent
 FLAGS = ["-std=c++17", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden"]
-# Built with no GPU in sight: Turing, which Triton leaves out, and code that later cards can compile.
+# With no GPU in sight: Turing, which Triton leaves out, and code that later cards can compile.
 DEFAULT_ARCHITECTURES = "7.5 8.0+PTX"
 
 

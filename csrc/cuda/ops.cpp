@@ -45,10 +45,14 @@ Queue queue_of(int64_t device, int64_t stream) {
 
 Texts texts_of(const Optional& ids, const Tensor& table, const Optional& static_table) {
   const Tensor& shaped = ids ? *ids : table;
-  return {read<int64_t>(ids),     read(table),
-          read(static_table),     table.size(0),
-          narrow(shaped.size(0)), narrow(shaped.size(1)),
-          narrow(table.size(table.dim() - 1)), dtype_of(table)};
+  return {read<int64_t>(ids),
+          read(table),
+          read(static_table),
+          table.size(0),
+          narrow(shaped.size(0)),
+          narrow(shaped.size(1)),
+          narrow(table.size(table.dim() - 1)),
+          dtype_of(table)};
 }
 
 Filters filters_of(const Tensors& weights, const std::vector<int64_t>& padding) {
@@ -92,8 +96,9 @@ void backward_op(int64_t device, int64_t stream, Tensors weight_grads, Optional 
     filters.widths[i].weight_grad = write(weight_grads[i]);
     filters.widths[i].grad_is_conv1d = !weight_grads[i].is_contiguous();
   }
-  const Gradients grads{read(grad), read<int>(windows), dtype_of(grad), write(bias_grad),
-                        write<float>(input_grad), by_token, padding_idx};
+  const Gradients grads{read(grad),       read<int>(windows),       dtype_of(grad),
+                        write(bias_grad), write<float>(input_grad), by_token,
+                        padding_idx};
   conv_pool_backward(queue_of(device, stream), grads, texts_of(ids, table, static_table), filters);
 }
 
@@ -116,9 +121,11 @@ STABLE_TORCH_LIBRARY(fastcnn_cuda, m) {
       "Tensor(c!) keys, Tensor? ids, Tensor table, Tensor? static_table, Tensor[] weights, "
       "Tensor[] biases, Tensor? lengths, int[] padding, bool tf32) -> ()");
   m.def(
-      "conv_pool_backward(int device, int stream, Tensor(a!)[] weight_grads, Tensor(b!)? bias_grad, "
+      "conv_pool_backward(int device, int stream, Tensor(a!)[] weight_grads, Tensor(b!)? "
+      "bias_grad, "
       "Tensor(c!)? input_grad, bool by_token, Tensor grad, Tensor windows, Tensor? ids, "
-      "Tensor table, Tensor? static_table, Tensor[] weights, int[] padding, int padding_idx) -> ()");
+      "Tensor table, Tensor? static_table, Tensor[] weights, int[] padding, int padding_idx) -> "
+      "()");
   m.def(
       "lrn(int device, int stream, Tensor(a!) result, Tensor? grad, Tensor x, bool channels_last, "
       "int pool, bool normalise, int before, int after, float alpha, float beta, float k) -> ()");

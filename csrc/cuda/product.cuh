@@ -63,8 +63,10 @@ class TensorCoreProduct {
  public:
   using Element = T;
   __device__ static T round(float value) {
-    if constexpr (kTf32) return nvcuda::wmma::__float_to_tf32(value);
-    else return T(value);
+    if constexpr (kTf32)
+      return nvcuda::wmma::__float_to_tf32(value);
+    else
+      return T(value);
   }
 
   __device__ TensorCoreProduct() {

@@ -71,6 +71,6 @@ class _Tabulated:
             return frozen.logits(self.served, ids, lengths)
 
 
-def tabulate(network: Network, *options: Any) -> _Tabulated:
+def tabulate(network: Network, order: Tensor, memory_budget: int, dtype: torch.dtype) -> _Tabulated:
     with gpu.device_of(network.table):
-        return _Tabulated(frozen.tabulate(*network, *options, gpu.allows_tf32()))
+        return _Tabulated(frozen.tabulate(*network, order, memory_budget, dtype, gpu.allows_tf32()))

@@ -67,7 +67,7 @@ def _claim(
     tokens: tl.int32,
     tabulated: tl.int32,
 ) -> None:
-    """List each token that has no row once, and give it the row after the table's and those before."""
+    """List once each token that has no row, and number the list on from the table's rows."""
     at = tl.program_id(0).to(tl.int64) * _ELEMENTS + tl.arange(0, _ELEMENTS)
     found = tl.load(ids + at, at < count, other=-1)
     absent = tl.load(slots + found, (found >= 0) & (found < tokens), other=0) == _MISSING
@@ -275,6 +275,6 @@ def logits(served: Served, ids: Tensor, lengths: Tensor | None) -> Tensor:
     result = served.class_bias.new_empty(batch, classes)
     programs = cdiv(batch, _TEXTS.value) * cdiv(classes, _CLASSES.value)
     programs = max(programs, cdiv(batch * length, _ELEMENTS.value))
-    tensors = (result, features, served.class_weight, served.class_bias, *texts)
-    launch(_classify, programs, *tensors, classes, bank.features, num_warps=8, **CHECKED)
+    arguments = (result, features, served.class_weight, served.class_bias, *texts)
+    launch(_classify, programs, *arguments, classes, bank.features, num_warps=8, **CHECKED)
     return result

@@ -4,6 +4,10 @@ A thread owns a run of channels at one position. It holds them and their neighbo
 as a tuple with one tensor for each channel, so either layout needs no exchange between threads.
 """
 
+# Triton builds tuples with `+`: it has no starred expressions, and no lists that grow.
+# ruff: noqa: RUF005
+# mypy: disable-error-code="assignment"
+
 from dataclasses import dataclass
 from functools import cache
 from math import gcd
@@ -166,7 +170,7 @@ def _window_sums(values: tl.tuple, SIZE: tl.constexpr) -> tl.tuple:
 def _scales(
     x: tl.tuple, alpha: tl.tensor, beta: tl.tensor, k: tl.tensor, P: tl.constexpr
 ) -> tl.tuple:
-    """For each whole window in `x`, with base = k + alpha * its squares: base^-beta and 1 / base."""
+    """base^-beta and 1 / base for each whole window, where base = k + alpha * its squares."""
     squares = ()
     for i in tl.static_range(len(x)):
         squares += (x[i] * x[i],)

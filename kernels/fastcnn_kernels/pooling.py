@@ -36,7 +36,7 @@ def last_windows(
 
 @triton.jit
 def make_keys(scores: tl.tensor, windows: tl.tensor) -> tl.tensor:
-    """Integers that order as the pooling does: NaN, then the higher score, then the first window."""
+    """Integers ordered as the pooling is: NaN, then the higher score, then the first window."""
     bits = scores.to(tl.int32, bitcast=True)
     ordered = tl.where(scores == scores, bits ^ (bits >> 31 & _INT32_MAX), _INT32_MAX)
     return ordered.to(tl.int64) << 32 | (windows ^ _INT32_MAX).to(tl.int64)

@@ -1,4 +1,4 @@
-"""Launching, and the few operations that Triton's interpreter and a GPU need spelled differently."""
+"""Launching, and the few operations that Triton's interpreter needs spelled differently."""
 
 import threading
 from functools import cache

@@ -56,5 +56,5 @@ def input_grad_tile(dtype: torch.dtype, tf32: bool) -> Tile:
 GATHER_TEXTS, GATHER_FILTERS, GATHER_COLUMNS, GATHER_WARPS = 4, 64, 32, 8
 
 # The input's gradient costs 2 * length flops on tensor cores where scattering costs 4 bytes of
-# atomics. An H100's rated throughputs cross near this length; bench/test_gpu_routes.py times both.
+# atomics. An H100's rated throughputs cross near this length; bench/test_gpu.py times both.
 SCATTER_FROM_LENGTH = 192

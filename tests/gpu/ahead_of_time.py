@@ -26,7 +26,7 @@ from fastcnn.backends.adam import RowMarks, StepConstants
 from fastcnn.backends.interface import Network
 
 FLOAT, HALF, BFLOAT = torch.float32, torch.float16, torch.bfloat16
-# Batches and lengths: ones, multiples of 16 or not, both routes of the backward, over 2^31 elements.
+# Batches and lengths: ones, multiples of 16 or not, both backward routes, over 2^31 elements.
 SCALES = [(128, 32), (1, 1), (50, 75), (16, 256), (3, 100_001), (40_000, 25_000)]
 BIG, SMALL = (300, (2, 3, 4), 256), (150, (3, 4, 5), 100)
 

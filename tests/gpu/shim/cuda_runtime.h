@@ -82,7 +82,9 @@ inline const uint64_t* meet(Meeting& meeting, unsigned members, uint64_t offer) 
   return offers;
 }
 
-inline const uint64_t* meet_warp(uint64_t offer) { return meet(meetings[threadIdx.x / 32], 32, offer); }
+inline const uint64_t* meet_warp(uint64_t offer) {
+  return meet(meetings[threadIdx.x / 32], 32, offer);
+}
 
 inline void run_fiber() {
   body();
@@ -105,7 +107,8 @@ inline void run_block() {
     for (unsigned i = 0; i < threads && !stopped; ++i) {
       threadIdx.x = blockIdx.x % 2 ? threads - 1 - i : i;
       Fiber& fiber = fibers[threadIdx.x];
-      if (fiber.finished || (fiber.waiting_for && fiber.waiting_for->round == fiber.round)) continue;
+      if (fiber.finished || (fiber.waiting_for && fiber.waiting_for->round == fiber.round))
+        continue;
       swapcontext(&scheduler, &fiber.context);
       moved = true;
       left -= fiber.finished;
@@ -150,7 +153,9 @@ T __shfl_sync(unsigned, T value, int lane) {
 }
 
 inline void atomicAdd(float* at, float value) { *at += value; }
-inline void atomicMax(unsigned long long* at, unsigned long long value) { *at = std::max(*at, value); }
+inline void atomicMax(unsigned long long* at, unsigned long long value) {
+  *at = std::max(*at, value);
+}
 inline int __ffs(unsigned mask) { return __builtin_ffs(int(mask)); }
 inline unsigned __float_as_uint(float value) { return shim::bits_as<unsigned>(value); }
 inline float __uint_as_float(unsigned bits) { return shim::bits_as<float>(bits); }

@@ -26,10 +26,13 @@ struct fragment {
   float values[16][16];
 };
 
-inline float truncate_to_tf32(float value) { return __uint_as_float(__float_as_uint(value) & ~0x1FFFu); }
+inline float truncate_to_tf32(float value) {
+  return __uint_as_float(__float_as_uint(value) & ~0x1FFFu);
+}
 
 inline float __float_to_tf32(float value) {
-  return value != value ? value : truncate_to_tf32(__uint_as_float(__float_as_uint(value) + 0x1000));
+  return value != value ? value
+                        : truncate_to_tf32(__uint_as_float(__float_as_uint(value) + 0x1000));
 }
 
 template <class T>

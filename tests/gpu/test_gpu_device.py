@@ -1,0 +1,144 @@
+"""What only a GPU can show: full-size models, graphs, streams, devices and synchronisation."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fastcnn
+from fastcnn import backends, functional, reference
+from tests.gpu.graphs import capture
+from tests.ops.harness import assert_identical, make_case
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+FULL_SIZE = {
+    "titles": (128, 32, 4762, 300, (2, 3, 4), (256,) * 3),
+    "articles": (32, 256, 5000, 300, (2, 3, 4), (256,) * 3),
+    "narrow": (50, 75, 500, 150, (3, 4, 5), (100,) * 3),
+    "one-long-text": (1, 5000, 5000, 150, (3, 4, 5), (100,) * 3),
+}
+
+
+def test_triton_is_the_first_choice():
+    expected = "triton" if torch.cuda.get_device_capability() >= (8, 0) else "cuda"
+    assert backends.choose("cuda", torch.float32) == expected
+
+
+@pytest.mark.parametrize("precision", ["exact", "tf32", "autocast"])
+@pytest.mark.parametrize("shape", FULL_SIZE)
+def test_full_size_is_exact_every_time(gpu_target, shape, precision):
+    """A race between warps or blocks would break this in some of the repeats."""
+    torch.backends.cudnn.allow_tf32 = precision == "tf32"
+    case = make_case(*FULL_SIZE[shape], padding_idx=0)
+    case.ids[::2, 9:] = 0
+    expected = case.run(reference, "cpu", torch.float32)
+    for _ in range(5):
+        with torch.autocast("cuda", torch.float16, enabled=precision == "autocast"):
+            assert_identical(case.run(functional, "cuda"), expected)  # sums stay below 2,048
+
+
+def text_cnn(**options):
+    model = fastcnn.TextCNN(500, 150, 10, dropout=0, padding_idx=0, **options).cuda()
+    return model, lambda: torch.randint(500, (50, 75), device="cuda")
+
+
+def char_fcn():
+    model = fastcnn.LRNCharFCN(4, layers=[(32, 7, 3), (32, 3, 1)], hidden=16, length=60)
+    return model.eval().cuda(), lambda: torch.randint(70, (8, 60), device="cuda")
+
+
+def backward(model, ids):
+    logits = model(ids)
+    F.cross_entropy(logits, ids[:, 0] % logits.shape[1]).backward()
+
+
+@pytest.mark.parametrize("build", [text_cnn, char_fcn])
+def test_training_steps_replay_from_a_cuda_graph(gpu_target, build):
+    model, draw = build()
+    twin, ids = copy.deepcopy(model), draw()
+
+    def step(model):
+        model.zero_grad()
+        backward(model, ids)
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter -= 0.01 * parameter.grad
+
+    graph, _ = capture(lambda: step(model))
+    twin.load_state_dict(model.state_dict())
+    for _ in range(3):
+        ids.copy_(draw())
+        graph.replay()
+        step(twin)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("budget", [1 << 20, 1 << 30], ids=["in-part", "whole"])
+def test_frozen_model_replays_from_a_cuda_graph(gpu_target, budget):
+    model, draw = text_cnn()
+    serving, ids = fastcnn.freeze(model, budget), draw()
+    graph, logits = capture(lambda: serving(ids))
+    for _ in range(3):
+        ids.copy_(draw())
+        graph.replay()
+        torch.testing.assert_close(logits, model(ids).detach(), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("sparse", [False, True], ids=["dense", "sparse"])
+def test_nothing_waits_for_the_gpu(gpu_target, sparse):
+    model, draw = text_cnn(sparse=sparse)
+    serving, ids = fastcnn.freeze(model, 1 << 20), draw()
+    x = torch.randn(4, 256, 9, device="cuda", requires_grad=True)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        backward(model, ids)
+        serving(ids)
+        functional.relu_pool_lrn(x, 3, 9).sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert model.embedding.weight.grad.is_sparse == sparse
+
+
+def test_runs_on_the_current_stream(gpu_target):
+    case = make_case().to("cuda")
+    expected = case.run(reference, dtype=torch.float64)
+    case.run(functional, "cuda")  # compiles
+    table, case.table = case.table, torch.zeros_like(case.table)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)  # a kernel on any other stream would read the zeros
+        case.table.copy_(table)
+        assert_identical(case.run(functional, "cuda"), expected)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_runs_on_the_tensors_device(gpu_target):
+    case, x = make_case(), torch.randn(2, 8, 5)
+    assert_identical(case.run(functional, "cuda:1"), case.run(reference))
+    actual = functional.local_response_norm(x.to("cuda:1"), 3, 0.5).cpu()
+    torch.testing.assert_close(actual, F.local_response_norm(x, 3, 0.5))
+    assert torch.cuda.current_device() == 0
+
+
+@pytest.mark.parametrize("operation", ["lrn", "block", "conv_pool"])
+def test_input_of_more_than_2_to_the_31_elements(gpu_target, operation):
+    if torch.cuda.mem_get_info()[0] < 24 << 30:
+        pytest.skip("needs 24 GB of free GPU memory")
+    weight = torch.randint(-1, 2, (4, 256, 2), device="cuda").half()
+    function = {
+        "lrn": lambda x: functional.local_response_norm(x, 9, 0.3),
+        "block": lambda x: functional.relu_pool_lrn(x.transpose(1, 2), 3, 9, 0.3),
+        "conv_pool": lambda x: functional.conv_pool(x, [weight]),
+    }[operation]
+
+    def last_samples(x):
+        y = function(x.requires_grad_())
+        return y[-2:].detach().clone(), torch.autograd.grad(y, x, y.detach())[0][-2:].clone()
+
+    x = torch.zeros(2**15 + 2, 256, 256, dtype=torch.float16, device="cuda")
+    x[-2:].random_(-2, 3)
+    assert_identical(last_samples(x.detach()), last_samples(x[-2:].clone()))
+    del x
+    torch.cuda.empty_cache()
