@@ -29,8 +29,8 @@ def read(name: str) -> dict[str, Any]:
 def describe(machine: dict[str, Any]) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
     return (
-        f"Measured on {machine['date']} with {machine['threads']} threads of an {machine['cpu']} at "
-        f"the {machine['level']} level, on {machine['data']}. Python {machine['python']}, {versions}."
+        f"Measured on {machine['date']}: {machine['cpu']}, {machine['threads']} threads, "
+        f"{machine['level']}, {machine['data']}. Python {machine['python']}, {versions}."
     )
 
 

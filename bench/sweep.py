@@ -159,9 +159,9 @@ def measure(seed: int, threads: int) -> Iterator[Point]:
     torch.manual_seed(seed)
     draw_point, contests = draw.choice(FAMILIES)
     point = draw_point(draw)
-    # PyTorch emulates half-precision convolutions, at minutes a point, on most processors.
+    # In other types PyTorch's convolutions can take minutes for a large point.
     small = point.get("batch", 1) * point.get("length", 1) < 500 and draw_point is not draw_charfcn
-    dtype = draw.choice(["float32"] * 7 + ["float64"] + ["bfloat16", "float16"] * small)
+    dtype = draw.choice(["float32"] * 6 + ["float64", "bfloat16", "float16"] * small)
     torch.set_num_threads(draw.choice([1, threads, threads]))
     setting = {"seed": seed, "dtype": dtype, "threads": torch.get_num_threads(), "level": cpu.level}
     for work, ours, others in contests(point, getattr(torch, dtype), seed):

@@ -1,7 +1,7 @@
 // Local response normalisation. Each window is summed afresh: a running sum would cancel badly
 // beside one large activation.
 
-enum class Power { three_quarters, positive_base, any };
+enum class Power { roots, positive_base, any };  // roots: the exponents 0.5, 0.75 and 1
 
 // base^exponent for positive normal floats, by series in double: that keeps the error of
 // exponent * log(base) below float's rounding.
@@ -38,9 +38,10 @@ FASTCNN_INLINE Vec<float, N> positive_power(Vec<float, N> base, float exponent) 
 
 template <class T, int N, Power How>
 FASTCNN_INLINE Vec<T, N> power(Vec<T, N> base, T exponent) {
-  if constexpr (How == Power::three_quarters) {
+  if constexpr (How == Power::roots) {
+    if (exponent == 1) return base;
     const Vec<T, N> root = square_root<T, N>(base);
-    return root * square_root<T, N>(root);
+    return exponent == T(0.5) ? root : root * square_root<T, N>(root);
   } else if constexpr (How == Power::positive_base) {
     const Vec<T, N> beyond = exponent > 0 ? base : 1 / base;  // for infinity and NaN
     return base <= std::numeric_limits<T>::max() ? positive_power<N>(base, exponent) : beyond;
@@ -99,7 +100,9 @@ void lrn_passes(const LrnJob<T> job, const T* x, const T* grad, T* out) {
 
 template <class T>
 void lrn_backward(const LrnJob<T>& job, const T* x, const T* grad, T* grad_x) {
-  if (job.beta == T(0.75)) return lrn_passes<T, Power::three_quarters>(job, x, grad, grad_x);
+  if (job.beta == T(0.75) || job.beta == T(0.5) || job.beta == 1) {
+    return lrn_passes<T, Power::roots>(job, x, grad, grad_x);
+  }
   if constexpr (std::is_same_v<T, float>) {
     if (job.k >= std::numeric_limits<T>::min() && job.alpha >= 0 && job.beta != 0) {
       return lrn_passes<T, Power::positive_base>(job, x, grad, grad_x);
