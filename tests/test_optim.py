@@ -223,12 +223,30 @@ def test_state_dicts_load_to_and_from_torch():
     twins.run(400)
 
 
-def test_a_state_of_another_shape_is_refused():
+@pytest.mark.parametrize("dense", [False, True])
+def test_a_state_of_another_shape_is_refused(dense):
     small, large = Twins((12, 4)), Twins((24, 4))
     small.run(1)
     large.optimizers[0].load_state_dict(small.optimizers[0].state_dict())
     with pytest.raises(ValueError, match=r"\[12, 4\].*\[24, 4\]"):
-        large.run(1)
+        large.step(large.gradient().to_dense() if dense else large.gradient())
+
+
+def test_a_table_may_grow_if_its_moments_do():
+    twins = Twins((12, 4))
+    twins.run(30)
+    for param in (twins.ours, twins.theirs):
+        param.data = torch.cat([param.data, torch.ones(50, 4)])
+    grad = sparse([0, 61], torch.ones(2, 4), (62, 4))
+    with pytest.raises(ValueError, match=r"\[12, 4\].*\[62, 4\]"):
+        twins.step(grad)
+    for optimizer in twins.optimizers:
+        (state,) = optimizer.state.values()
+        for name in ("exp_avg", "exp_avg_sq"):
+            state[name] = torch.cat([state[name], torch.zeros(50, 4)])
+    for _ in range(5):
+        twins.step(grad)
+    torch.testing.assert_close(twins.ours, twins.theirs, atol=1e-6, rtol=0)
 
 
 def test_rows_outside_the_table_are_refused():

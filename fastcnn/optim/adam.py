@@ -40,7 +40,6 @@ class Adam(torch.optim.Adam):
             for param in group["params"]:
                 if (saved := self.state.get(param)) and _can_fuse(group, param):
                     saved["step"] = saved["step"].to(param.device, torch.float32)
-                    saved.update({name: saved[name].contiguous() for name in _moments(group)})
 
     def state_dict(self) -> dict[str, Any]:
         for state in self.state.values():
@@ -64,10 +63,11 @@ class Adam(torch.optim.Adam):
         for param in group["params"]:
             if param.grad is None:
                 continue
+            state = self.state[param]
+            _match_state(group, param, state)
             if suits_rows(group, param):
                 tables.append(param)
                 continue
-            state = self.state[param]
             update_idle_moments(state)
             fused = _can_fuse(group, param)
             if not state:
@@ -100,6 +100,21 @@ class Adam(torch.optim.Adam):
 
 def _moments(group: dict[str, Any]) -> tuple[str, ...]:
     return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if group["amsgrad"] else 2]
+
+
+def _match_state(group: dict[str, Any], param: Any, state: dict[str, Any]) -> None:
+    """The kernels, PyTorch's fused one too, take the moments to be laid out as the parameter."""
+    for name in _moments(group) if state else ():
+        moment = state[name]
+        if not moment.shape == param.grad.shape == param.shape:
+            raise ValueError(
+                f"the optimizer's {name} has the shape {list(moment.shape)}, but its parameter has "
+                f"{list(param.shape)} and the gradient {list(param.grad.shape)}"
+            )
+        if moment.dtype != param.dtype or moment.device != param.device:
+            state[name] = moment = moment.to(param)
+        if param.is_contiguous() and not moment.is_contiguous():
+            state[name] = moment.contiguous()
 
 
 def _can_fuse(group: dict[str, Any], param: Tensor) -> bool:

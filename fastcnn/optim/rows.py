@@ -38,7 +38,7 @@ def suits_rows(group: dict[str, Any], param: Any) -> bool:
 
 def step_rows(group: dict[str, Any], param: Any, state: dict[str, Any]) -> None:
     backend = backends.choose(param.device.type, param.dtype)
-    if _KEY not in state or state[_KEY].home != (backend, param.device):
+    if _KEY not in state or state[_KEY].home != (backend, param.device, param.shape):
         update_idle_moments(state)
         state[_KEY] = _IdleRows(backend, param, state)
     idle: _IdleRows = state[_KEY]
@@ -60,14 +60,15 @@ def update_idle_moments(state: dict[str, Any]) -> None:
         stamps = idle.marks.stamps.to(state["exp_avg"].device)
         decays = plain.decays(stamps, idle.clock1, idle.clock2)
         for name, decay in zip(("exp_avg", "exp_avg_sq"), decays, strict=True):
-            state[name].view(len(decay), -1).mul_(decay)
+            moment = state[name][: len(decay)]  # rows appended since then are owed nothing
+            moment.mul_(decay[: len(moment)].view(-1, *[1] * (moment.dim() - 1)))
 
 
 class _IdleRows:
     """The marks of one table's rows, and the running sums of logarithms that they refer to."""
 
     def __init__(self, backend: str, param: Tensor, state: dict[str, Any]) -> None:
-        self.home = (backend, param.device)
+        self.home = (backend, param.device, param.shape)
         # Also kept on the host, as reading a GPU's count would wait for it.
         self.steps = int(state.get("step", 0))
         self.marks = RowMarks.create(len(param), param.device, self.steps)
@@ -75,13 +76,6 @@ class _IdleRows:
             state["step"] = param.new_zeros(())
             zeros_like = cpu.lazy_zeros if backend == "cpu" else torch.zeros_like
             state["exp_avg"], state["exp_avg_sq"] = zeros_like(param), zeros_like(param)
-        for name in ("exp_avg", "exp_avg_sq"):
-            if state[name].shape != param.shape:
-                raise ValueError(
-                    f"the optimizer's {name} has the shape {list(state[name].shape)}, "
-                    f"but its parameter has {list(param.shape)}"
-                )
-            state[name] = state[name].to(param).contiguous()
         self.clock1 = self.clock2 = self.fade_clock = 0.0
         self.correction2, self.eps = 1.0, 0.0
 
