@@ -12,7 +12,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from bench import results
@@ -55,14 +54,13 @@ def splits(name, runs, folder):
 
 
 def measure(name, runs, options):
-    found = {"test": [], "wall_seconds": [], "cpu_seconds": []}
+    found = {"test": [], "cpu_seconds": []}
     with tempfile.TemporaryDirectory() as folder:
         for seed, (data, test) in enumerate(splits(name, runs, Path(folder))):
-            before, start = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter()
+            before = resource.getrusage(resource.RUSAGE_CHILDREN)
             out = ["--test", test, "--out", Path(folder, "model"), "--overwrite", "--quiet"]
             report = fastcnn("train", *data, *out, "--seed", seed, *options)
             after = resource.getrusage(resource.RUSAGE_CHILDREN)
-            found["wall_seconds"].append(round(time.perf_counter() - start, 1))
             found["cpu_seconds"].append(round(sum(after[:2]) - sum(before[:2]), 1))
             found["test"].append(report.splitlines()[0].removeprefix("Test: "))
     accuracies = [float(line.split()[1].rstrip("%,")) for line in found["test"]]

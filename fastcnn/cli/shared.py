@@ -6,6 +6,7 @@ import json
 import os
 import sys
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 from fastcnn.classifier import Classifier, load
@@ -162,10 +163,10 @@ def input_batches(arguments: argparse.Namespace, classifier: Classifier) -> Iter
             if is_table or reader.layout.label_columns or reader.layout.format == "jsonl":
                 say(str(reader))
                 return ([row.text for row in rows] for rows in chunks(reader))
-    if path != STDIN:
-        os.stat(path)  # fail before any output
+    batches = line_batches(path, options.encoding)
+    first = next(batches, [])  # an unreadable file fails before any output
     return (
         lines[start : start + _ROWS_PER_CHUNK]
-        for lines in line_batches(path, options.encoding)
+        for lines in chain([first], batches)
         for start in range(0, len(lines), _ROWS_PER_CHUNK)
     )

@@ -1,11 +1,13 @@
 """Train a classifier on a file, or on a folder of train, dev, test and class files."""
 
 import argparse
+import functools
 import os
 import tempfile
 import time
 from collections import deque
 from pathlib import Path
+from typing import Any
 
 from torch import distributed
 
@@ -14,7 +16,14 @@ from fastcnn.cli import shared
 from fastcnn.pipeline.storage import holds_model
 from fastcnn.text.dataset import find_files, label_set, read_training_file
 from fastcnn.training import checkpoint
-from fastcnn.training.recipe import PRESETS, SETTINGS, given_settings
+from fastcnn.training.recipe import PRESETS, SETTINGS, Kind, given_settings
+
+
+def _parse(kind: Kind, text: str) -> Any:
+    try:
+        return kind.parse(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected {kind.wanted}, not {text!r}") from None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +45,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         kind = setting["kind"]
         group.add_argument(
             f"--{name.replace('_', '-')}",
-            type=shared.tokenizer_option if name == "tokenizer" else kind.parse,
+            type=shared.tokenizer_option
+            if name == "tokenizer"
+            else functools.partial(_parse, kind),
             metavar="X",
             help=f"{setting['help']} ({kind.wanted})",
         )

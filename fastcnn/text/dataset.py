@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fastcnn.text.files import STDIN, StrPath, read_entries
+from fastcnn.text.files import STDIN, StrPath, entries, read_lines
 from fastcnn.text.layout import Layout, ReadOptions
 from fastcnn.text.reader import Reader, Row, data_suffix
 
@@ -83,7 +83,7 @@ def _class_names(path: Path, ids: set[str], encoding: str | None) -> dict[str, s
     """Line n of the class file names id n, counted from 0 or from 1 as the ids show."""
     if not all(map(_ID.fullmatch, ids)):
         raise ValueError(f"{path} names classes by number, but the labels are not numbers")
-    names = read_entries(path, encoding)
+    names = entries(read_lines(path, encoding))
     if len(set(names)) < len(names):
         raise ValueError(f"{path} lists a class twice")
     numbers = {label: int(label.partition(".")[0]) for label in ids}

@@ -5,7 +5,7 @@ import contextlib
 import gzip
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from os import PathLike
 from typing import Any
 
@@ -14,6 +14,13 @@ StrPath = str | PathLike[str]
 STDIN = "-"
 MAX_LINE = 1 << 24  # characters
 _CHUNK = 1 << 18  # bytes
+
+
+class EncodingError(ValueError):
+    def __init__(self, place: str, encoding: str) -> None:
+        advice = "pass --encoding (such as gb18030, latin-1 or utf-16)"
+        super().__init__(f"{place} is not {encoding} text; {advice}")
+        self.place = place
 
 
 def display_name(path: StrPath) -> str:
@@ -34,7 +41,6 @@ def _decoded(path: StrPath, encoding: str | None) -> Iterator[str]:
     except LookupError:
         raise ValueError(f"--encoding: unknown text encoding {encoding!r}") from None
     decoder = codecs.getincrementaldecoder(encoding)()
-    advice = f"is not {encoding} text; pass --encoding (such as gb18030, latin-1 or utf-16)"
     line, at_start = 1, True
     with _open(path) as stream:
         try:
@@ -44,14 +50,14 @@ def _decoded(path: StrPath, encoding: str | None) -> Iterator[str]:
                     text, at_start = text.removeprefix("\ufeff"), False
                     # UTF-16 without a byte-order mark can be valid UTF-8.
                     if text.count("\0") * 8 > len(text):
-                        raise ValueError(f"{display_name(path)} {advice}")
+                        raise EncodingError(display_name(path), encoding)
                 line += text.count("\n")
                 yield text
             yield decoder.decode(b"", final=True)
         except UnicodeError as error:
             if isinstance(error, UnicodeDecodeError):
                 line += error.object[: error.start].count(b"\n")
-            raise ValueError(f"{display_name(path)}, line {line} {advice}") from None
+            raise EncodingError(f"{display_name(path)}, line {line}", encoding) from None
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise ValueError(f"{path} is not a complete gzip file: {error}") from None
 
@@ -84,6 +90,14 @@ def read_lines(path: StrPath, encoding: str | None = None) -> Iterator[str]:
         yield from lines
 
 
-def read_entries(path: StrPath, encoding: str | None = None) -> list[str]:
+def read_utf8_lines(path: StrPath) -> Iterator[str]:
+    """For the files that --encoding does not reach: word lists and vectors."""
+    try:
+        yield from read_lines(path)
+    except EncodingError as error:
+        raise ValueError(f"{error.place} is not UTF-8 text; save the file as UTF-8") from None
+
+
+def entries(lines: Iterable[str]) -> list[str]:
     """A list kept one entry to a line: stop words, class names, a user dictionary."""
-    return [entry for line in read_lines(path, encoding) if (entry := line.strip())]
+    return [entry for line in lines if (entry := line.strip())]

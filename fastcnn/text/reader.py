@@ -313,6 +313,11 @@ class Reader:
         (cell,) = cells
         if isinstance(cell, str) and self.layout.label_separator:
             cell = cell.split(self.layout.label_separator)
+        elif isinstance(cell, list) and all(value in ("0", "1") for value in cell):
+            if len(cell) > 2:  # one flag for each label, since names would not repeat
+                return [str(place) for place, value in enumerate(cell) if value == "1"]
+            if len(set(cell)) < len(cell):
+                raise RowError(line, "list the labels by name; two flags look like labels 0 and 1")
         labels = []
         for value in cell if isinstance(cell, list) else [cell]:
             if isinstance(value, dict | list):

@@ -102,9 +102,10 @@ class Tokenizer:
             return [token for token, _, _ in segmenters.pinyin_spans(piece)]
         assert self.cut
         words = self.cut(piece)
-        if isinstance(words, str):
-            raise TypeError("a tokenizer function must return a list of tokens, not one string")
-        return ["_".join(word.split()) for word in words]
+        tokens = list(words) if isinstance(words, Iterable) else [words]
+        if isinstance(words, str) or not all(isinstance(token, str) for token in tokens):
+            raise ValueError(f"a tokenizer must return a list of strings, not {words!r:.60}")
+        return ["_".join(token.split()) for token in tokens]
 
     def _segmented(self, text: str, limit: int) -> str:
         parts: list[str] = []

@@ -1,20 +1,23 @@
 """Pretrained word vectors."""
 
+import re
 import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastcnn.text.files import StrPath, read_lines
+from fastcnn.text.files import StrPath, read_utf8_lines
 from fastcnn.text.lexicon import fold
 
 Vectors = NDArray[np.float32]
+_NUMBER = re.compile(r"-?\d+(\.\d+)?(e-?\d+)?$")
 
 
 def read_vectors(
-    path: StrPath, tokens: Sequence[str], words: StrPath | None = None, encoding: str | None = None
+    path: StrPath, tokens: Sequence[str], words: StrPath | None = None
 ) -> tuple[Vectors, NDArray[np.bool_]]:
     """One vector for each of `tokens`, zero where the file has none, and which were found.
 
@@ -25,53 +28,46 @@ def read_vectors(
     found = np.zeros(len(tokens), bool)
     table = None
     is_npz = Path(path).suffix == ".npz"
-    entries = _npz_entries(path, words, encoding) if is_npz else _text_entries(path, encoding)
+    entries = _npz_entries(path, words) if is_npz else _text_entries(path)
     for place, word, values in entries:
-        if table is None:
-            table = np.zeros((len(tokens), len(values)), np.float32)
         token = fold(word)
         row = rows.get(token)
         # "Apple" stands in for "apple" only until "apple" itself comes.
         if row is None or (found[row] and token != word):
             continue
+        numbers = values.split(" ") if isinstance(values, str) else values
+        if table is None:
+            table = np.zeros((len(tokens), len(numbers)), np.float32)
         try:
-            table[row] = values
+            table[row] = numbers
         except ValueError:
             table[row] = np.nan
         if not np.isfinite(table[row]).all():
             raise ValueError(f"{place}: the vector of {word!r} holds something that is no number")
         found[row] = True
-    if table is None or not found.any():
+    if table is None:
         raise ValueError(f"{path} has a vector for none of the tokens; is it for this tokenizer?")
     return table, found
 
 
-def _text_entries(path: StrPath, encoding: str | None) -> Iterator[tuple[str, str, Sequence]]:
+def _text_entries(path: StrPath) -> Iterator[tuple[str, str, Any]]:
+    """The numbers are left as one string, since most lines' words are not wanted."""
     width = 0
-    for number, line in enumerate(read_lines(path, encoding), 1):
-        fields = line.rstrip().replace("\t", " ").split(" ")
-        if fields == [""]:
-            continue
-        if not width and len(fields) == 2 and all(field.isdigit() for field in fields):
-            width = int(fields[1])
-            continue
-        if len(fields) < 2:
-            raise ValueError(f"{path}, line {number}: expected a word and its numbers")
-        width = width or len(fields) - 1
-        extra = len(fields) - 1 - width
+    for number, line in enumerate(read_utf8_lines(path), 1):
+        word, _, values = line.rstrip().replace("\t", " ").partition(" ")
+        place, count = f"{path}, line {number}", values.count(" ") + 1
+        if not width and word.isdecimal() and values.isdecimal():
+            width = int(values)
+        elif word and not values:
+            raise ValueError(f"{place}: expected a word and its numbers")
+        elif values and count == (width := width or count):
+            yield place, word, values
         # Some published files have words with spaces in them, which match no token.
-        if extra > 0 and not fields[extra].lstrip("-").replace(".", "", 1).isdigit():
-            continue
-        if extra:
-            raise ValueError(
-                f"{path}, line {number}: expected {width} numbers, found {width + extra}"
-            )
-        yield f"{path}, line {number}", fields[0], fields[1:]
+        elif values and (count < width or _NUMBER.match(values.split(" ")[-width - 1])):
+            raise ValueError(f"{place}: expected {width} numbers, found {count}")
 
 
-def _npz_entries(
-    path: StrPath, words: StrPath | None, encoding: str | None
-) -> Iterator[tuple[str, str, Sequence]]:
+def _npz_entries(path: StrPath, words: StrPath | None) -> Iterator[tuple[str, str, Any]]:
     try:
         with np.load(path, allow_pickle=False) as archive:
             matrix = archive["embeddings"]
@@ -81,7 +77,7 @@ def _npz_entries(
     if words is not None:
         if Path(words).suffix == ".pkl":
             raise ValueError(f"{words}: pickles are never read; list the words one to a line")
-        names = list(read_lines(words, encoding))
+        names = list(read_utf8_lines(words))
     if names is None:
         raise ValueError(f"{path} does not name its rows; list their words with --vector-words")
     if matrix.ndim != 2 or len(names) != len(matrix):

@@ -14,7 +14,7 @@ import torch
 from fastcnn.pipeline.labels import Label, Labels, as_list, label_rows
 from fastcnn.pipeline.model import TEXTCNN, Model, build_network, encode_characters
 from fastcnn.text.alphabet import CharEncoder
-from fastcnn.text.files import read_entries
+from fastcnn.text.files import entries, read_utf8_lines
 from fastcnn.text.tokenizer import CUSTOM, Tokenizer, is_unspaced
 from fastcnn.text.vectors import read_vectors
 from fastcnn.text.vocabulary import RESERVED, Corpus, Ragged, Vocabulary
@@ -86,10 +86,7 @@ def _usable_dev(dev: Examples, labels: Labels, session: Session) -> Examples:
 
 def _entries(source: Any) -> list[str]:
     if isinstance(source, str | PathLike):
-        try:
-            return read_entries(source)
-        except ValueError:
-            raise ValueError(f"{source} must be UTF-8 text, one entry to a line") from None
+        return entries(read_utf8_lines(source))
     return sorted(source) if isinstance(source, set | frozenset) else list(source)
 
 

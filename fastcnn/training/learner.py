@@ -102,7 +102,7 @@ class TextCNNLearner(Learner):
         if init == "kim":
             table.uniform_(-0.25, 0.25)
         elif init == "small":
-            table.mul_(0.05)
+            table.mul_(0.1)
         if self._vectors is not None:
             vectors, found = map(torch.from_numpy, self._vectors)
             # Tokens without a vector start at the scale of those with one.

@@ -197,9 +197,13 @@ class Trainer:
         if self.objective.labels.is_multi:
             figures["dev_f1"] = f1
         score = -loss if self.recipe.select == "loss" else f1
+        # A decaying rate improves a model by less than a small dev set can show, so there a
+        # later model wins unless it is worse by over a standard error.
+        decays = self.recipe.select == "accuracy" and self.recipe.schedule == "linear"
+        noise = max(math.sqrt(f1 * (1 - f1) / count), 1 / count) if decays else 0
         progress.checks_since_best += 1
-        if score >= progress.best_score:
-            progress.best_score, progress.best_step = score, progress.step
+        if score + noise >= progress.best_score:
+            progress.best_score, progress.best_step = max(score, progress.best_score), progress.step
             weights = self.learner.network.state_dict()
             progress.best_weights = {name: tensor.clone() for name, tensor in weights.items()}
             progress.checks_since_best = 0

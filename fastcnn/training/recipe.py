@@ -217,13 +217,27 @@ def default_dev_fraction(rows: int) -> float:
 
 
 def default_settings(rows: int, mean_length: float, is_multi: bool) -> dict[str, Any]:
-    """The recipe for `rows` training texts of `mean_length` tokens. See docs/accuracy.md."""
-    batch_size = 32 if rows < 4000 else 64 if rows < 30_000 else 128
-    steps_per_epoch = -(-rows // batch_size)
-    return {
+    """The recipe for `rows` training texts of `mean_length` tokens; docs/accuracy.md explains."""
+    tokens = rows * mean_length
+    # A longer text says the same thing more often, so more of it can be hidden.
+    token_dropout = min(max(0.06 * math.log2(max(mean_length, 1) / 7), 0.03), 0.4)
+    settings = {
         **{"init": "small", "embed_dim": 128, "kernel_sizes": (1, 2, 3), "padding": 1},
-        **{"optimizer": "adamw", "schedule": "linear", "learning_rate": 3e-3, "patience": 5},
-        **{"max_pairs": 100_000, "pair_dropout": 0.3, "token_dropout": 0.1, "dropout": 0.3},
-        **{"label_smoothing": 0.1, "num_filters": 256, "adversarial": 0.5},
-        **{"batch_size": batch_size, "epochs": min(max(4, 500 // steps_per_epoch), 40)},
+        **{"optimizer": "adamw", "schedule": "linear", "select": "accuracy", "patience": 8},
+        **{"learning_rate": 2e-3, "embedding_learning_rate": 0.05},
+        **{"max_pairs": 100_000, "pair_min_count": 2 if tokens < 500_000 else 4},
+        **{"token_dropout": round(token_dropout, 2), "label_smoothing": 0.0 if is_multi else 0.2},
     }
+    if rows < 20_000:
+        settings |= {"num_filters": 256, "dropout": 0.3, "pair_dropout": 0.4, "adversarial": 0.5}
+        batch_size, epochs = 32, 5
+    else:
+        # With this much data more filters gain little, and every one costs time in prediction.
+        settings |= {"num_filters": (128, 96, 64), "dropout": 0.1, "pair_dropout": 0.1}
+        settings |= {"adversarial": 0.25}
+        batch_size, epochs = 128, 4 if tokens < 10_000_000 else 2
+    if mean_length > 200:
+        settings |= {"kernel_sizes": (1, 2), "num_filters": (512, 128), "pair_dropout": 0.1}
+    least_steps = 1000 if is_multi else 400
+    epochs = min(max(epochs, round(least_steps / math.ceil(rows / batch_size))), 60)
+    return {**settings, "batch_size": batch_size, "epochs": epochs}

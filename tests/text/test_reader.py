@@ -206,6 +206,8 @@ def test_several_labels_to_a_text(write):
     assert read(joined, label_separator="none")[2][1] == "a,b"
     listed = "".join(json.dumps({"text": a, "labels": b}) + "\n" for a, b in rows)
     assert read(write("lists.jsonl", listed)) == rows
+    vectors = [json.dumps({"text": a, "labels": [int(c in b) for c in "abc"]}) for a, b in rows]
+    assert read(write("vectors.jsonl", "\n".join(vectors)))[3][1] == ["1", "2"]
     commas = table((a, f"{b}, general {b}") for a, b in ROWS)
     assert read(write("commas.csv", commas))[0][1] == "sports, general sports"
 
