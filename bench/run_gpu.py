@@ -38,7 +38,7 @@ PYTEST = [
 ]
 SUITE = ["tests/ops", "tests/gpu", "tests/modules", "tests/test_optim.py"]
 SUITE += ["--continue-on-collection-errors", "--gpu-only"]
-# One test for each kernel and route: under the sanitizer a kernel is a hundred times slower.
+# Small inputs that reach every kernel and route, since the sanitizer slows them greatly.
 SANITIZED = ["tests/gpu/test_gpu_kernels.py", "--gpu-only", "-k", "not bad_value and not 2_to_the"]
 BENCHMARKS = ["bench/test_gpu.py"]
 
@@ -94,16 +94,11 @@ def shards(name: str, arguments: list[str], count: int, **variables: str) -> lis
     ]
 
 
-def sanitizer(tool: str) -> tuple:
-    command = [
-        "compute-sanitizer",
-        f"--tool={tool}",
-        "--error-exitcode=1",
-        "--report-api-errors=no",
-    ]
-    command += [*PYTEST, "-p", "bench.shard", *SANITIZED]
+def sanitized(tool: str, count: int) -> list[tuple]:
+    prefix = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no"]
     # PyTorch's cache would hide a stray access inside one of its large blocks.
-    return tool, command, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    parts = shards(tool, SANITIZED, count, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+    return [(name, [*prefix, *command], variables) for name, command, variables in parts]
 
 
 def plan(rows: Path) -> dict[str, tuple[float, list[tuple]]]:
@@ -120,7 +115,10 @@ def plan(rows: Path) -> dict[str, tuple[float, list[tuple]]]:
     return {
         "build": (0.3, [("build", build, {}), *shards("compile", warm_up, workers, **rehearsal)]),
         "test": (0.25, [loading, *shards("tests", SUITE, workers)]),
-        "sanitize": (0.1, [sanitizer(tool) for tool in tools]),
+        "sanitize": (
+            0.1,
+            [part for tool in tools for part in sanitized(tool, max(workers // 4, 1))],
+        ),
         "time": (0.35, [("benchmarks", timing, rehearsal)]),
     }
 

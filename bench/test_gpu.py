@@ -228,12 +228,14 @@ def test_lrn(race, precision, scale, layout, backward):
 
 @each_scale
 @each_precision
-def test_charfcn(race, precision, scale):
+def test_charfcn(race, precision, scale, request):
     torch.manual_seed(0)
     sizes = {} if HAS_GPU else {"layers": [(8, 3, 2)], "hidden": 8, "length": 20}
     model = fastcnn.LRNCharFCN(4, **sizes).to(DEVICE)
     plain = fastcnn.reference.LRNCharFCN(4, **sizes).to(DEVICE)
     plain.load_state_dict(model.state_dict())
+    if request.node.callspec.params["race"] == "graphs":
+        model._live = model._whole  # as it will be captured, or cuDNN would search while recording
     batches = character_batches(False, (128 if HAS_GPU else 1) * scale)
     batches = on_device(batches, min(STEPS, 4 if scale == 1 else 1))
     batches = [(ids[:, : sizes.get("length")], labels) for ids, labels in batches]

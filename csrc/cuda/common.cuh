@@ -66,12 +66,12 @@ __device__ inline void store(void* data, Dtype dtype, int64_t at, float value) {
 }
 
 // The row of the table at a position, or -1 for a zero vector. A bad id reads nothing.
-__device__ inline int64_t source_row(const Texts& texts, int text, int position) {
+__device__ inline int source_row(const Texts& texts, int text, int position) {
   if (position < 0 || position >= texts.length) return -1;
-  const int64_t flat = int64_t(text) * texts.length + position;
+  const int flat = text * texts.length + position;
   if (!texts.ids) return flat;
   const int64_t id = texts.ids[flat];
-  return id >= 0 && id < texts.rows ? id : -1;
+  return id >= 0 && id < texts.rows ? int(id) : -1;
 }
 
 // Numbers the widths' work, `items(width)` for each, and returns the total.

@@ -105,7 +105,7 @@ __device__ __forceinline__ void score_tile(Key* keys, const Texts& texts, const 
         find_segment(blockIdx.x / blocks * kSegments + thread, texts, lengths, width);
   }
   __syncthreads();
-  const auto row_at = [&](int position, int tap) -> int64_t {
+  const auto row_at = [&](int position, int tap) {
     const Segment& segment = segments[position / kSegment];
     const int window = position % kSegment;
     if (window >= segment.windows) return -1;
@@ -125,7 +125,7 @@ __device__ __forceinline__ void score_tile(Key* keys, const Texts& texts, const 
   const Rows weight{width.weight, filters.dtype, texts.dim};
   const int own_row = thread / kRowThreads, own_column = thread % kRowThreads * 4;
   const int steps = int(ceil_div(texts.dim, kDepth));
-  int64_t rows[kInputRows];
+  int rows[kInputRows];
   uint4 next_x[kInputRows], next_w[kWeightRows];
   int column = 0;
   const auto fetch = [&](int tap, int step) {

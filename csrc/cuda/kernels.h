@@ -12,7 +12,7 @@ struct Queue {
   void* stream;
 };
 
-// Where the vectors of a batch of texts come from.
+// Where the vectors of a batch of texts come from. Rows and positions number less than 2^30.
 struct Texts {
   const int64_t* ids;  // null if `table` is the input itself, with a row for each position
   const void *table, *static_table;

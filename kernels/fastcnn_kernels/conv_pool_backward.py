@@ -25,7 +25,15 @@ from fastcnn_kernels.bank import (
     source_rows,
     weight_offsets,
 )
-from fastcnn_kernels.runtime import cdiv, dot, launch, launch_product, narrow, operand
+from fastcnn_kernels.runtime import (
+    cdiv,
+    dot,
+    launch,
+    launch_product,
+    narrow,
+    operand,
+    register_limit,
+)
 
 _VARYING = ["grad", "windows", "ids", "batch", "length", "rows", "padding_idx"]
 
@@ -138,15 +146,10 @@ def _filter_grads(
                 )
                 positions = winners + shift
                 found = source_rows(ids, texts, positions, flowing != 0, length, rows)
-                target = _target_rows(found, texts, positions, length, padding_idx, BY_TOKEN)[
-                    :, None
-                ]
-                tl.atomic_add(
-                    input_grad + target.to(tl.int64) * BANK.dim + columns[None, :],
-                    flowing[:, None] * pair_weights,
-                    (target >= 0) & (columns < BANK.dim)[None, :],
-                    sem="relaxed",
-                )
+                target = _target_rows(found, texts, positions, length, padding_idx, BY_TOKEN)
+                place = input_grad + target.to(tl.int64)[:, None] * BANK.dim + columns[None, :]
+                wanted = (target >= 0)[:, None] & (columns < BANK.dim)[None, :]
+                tl.atomic_add(place, flowing[:, None] * pair_weights, wanted, sem="relaxed")
         else:
             # [column, slab, filter]: TF32 tensor cores want the summed index contiguous.
             depths = slab * BANK.block + tl.arange(0, BANK.block)
@@ -184,50 +187,33 @@ def _input_grad(
     columns = tl.program_id(0) % COLUMN_BLOCKS * TILE.columns + tl.arange(0, TILE.columns)
 
     lanes = tl.arange(0, POSITIONS)
-    owners, firsts = segment_places(
-        first_segment + tl.arange(0, TILE.segments), batch, TILE.segment
-    )
+    segments = first_segment + tl.arange(0, TILE.segments)[:, None]
+    owners, firsts = segment_places(segments, batch, TILE.segment)
     # No window wins inside a run of padding, so tiles past every text's last winner are skipped.
     latest = tl.full((TILE.segments, 256), -1, tl.int32)
     for start in range(0, BANK.features, 256):
-        scanned = start + tl.arange(0, 256)
-        _, found_windows = _winners(
-            grad,
-            windows,
-            owners[:, None],
-            scanned[None, :],
-            (scanned < BANK.features)[None, :],
-            BANK,
-        )
-        latest = tl.maximum(latest, found_windows)
-    if tl.max(latest + BANK.widest - firsts[:, None]) <= 0:
+        scanned = start + tl.arange(0, 256)[None, :]
+        _, seen = _winners(grad, windows, owners, scanned, scanned < BANK.features, BANK)
+        latest = tl.maximum(latest, seen)
+    if tl.max(latest + BANK.widest - firsts) <= 0:
         return
 
     steps = tl.arange(0, TILE.filters)
     transposed += columns.to(tl.int64)[None, :] * DEPTH + steps[:, None]
     totals = tl.full((POSITIONS, TILE.columns), 0.0, tl.float32)
     for group in tl.static_range(len(BANK.widths)):
-        for depth in range(
-            0, (BANK.slab_starts[group + 1] - BANK.slab_starts[group]) * BANK.block, TILE.filters
-        ):
-            block, tap = (
-                depth // BANK.block // BANK.widths[group],
-                depth // BANK.block % BANK.widths[group],
-            )
-            filters = block * BANK.block + depth % BANK.block + steps
-            features, real = BANK.feature_starts[group] + filters, filters < BANK.counts[group]
-            flowing, winners = _winners(
-                grad, windows, owners[:, None], features[None, :], real[None, :], BANK
-            )
-            places = _repeat(winners + (tap - BANK.lefts[group]) - firsts[:, None], TILE)
-            values = _repeat(operand(flowing, tl.float32, TILE.tf32), TILE)
-            maps = narrow(
-                tl.where(places == lanes[:, None] % TILE.segment, values, 0.0), TILE.dtype
-            )
-            at = transposed + (BANK.slab_starts[group] * BANK.block + depth)
-            totals = dot(
-                maps, tl.load(at, (columns < BANK.dim)[None, :], other=0.0), totals, TILE.tf32
-            )
+        first_slab, end_slab = BANK.slab_starts[group], BANK.slab_starts[group + 1]
+        for depth in range(0, (end_slab - first_slab) * BANK.block, TILE.filters):
+            block = depth // BANK.block // BANK.widths[group]
+            shift = depth // BANK.block % BANK.widths[group] - BANK.lefts[group]
+            filters = block * BANK.block + depth % BANK.block + steps[None, :]
+            features, real = filters + BANK.feature_starts[group], filters < BANK.counts[group]
+            flowing, winners = _winners(grad, windows, owners, features, real, BANK)
+            hit = _repeat(winners + shift - firsts, TILE) == lanes[:, None] % TILE.segment
+            maps = tl.where(hit, _repeat(operand(flowing, tl.float32, TILE.tf32), TILE), 0.0)
+            at = transposed + (first_slab * BANK.block + depth)
+            w = tl.load(at, (columns < BANK.dim)[None, :], other=0.0)
+            totals = dot(narrow(maps, TILE.dtype), w, totals, TILE.tf32)
 
     texts, positions = segment_places(first_segment + lanes // TILE.segment, batch, TILE.segment)
     positions += lanes % TILE.segment
@@ -278,10 +264,8 @@ def conv_pool_backward(
     shapes = tuple(weight.shape for weight in weights)
     bank, tile = _plan(shapes, tuple(padding), table.shape[-1], grad.dtype, tf32)
     tensor_cores = tiles.uses_tensor_cores(grad.dtype, tf32)
-    may_multiply = tensor_cores or torch.are_deterministic_algorithms_enabled()
-    scatter = not torch.are_deterministic_algorithms_enabled() and (
-        not tensor_cores or length >= tiles.SCATTER_FROM_LENGTH
-    )
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    scatter = not deterministic and (not tensor_cores or length >= tiles.SCATTER_FROM_LENGTH)
 
     transposed = None if input_grad is None else grad.new_empty(bank.dim, bank.slabs * bank.block)
     trained = tuple(0 if g is None else g.shape[0] for g in weight_grads)
@@ -295,8 +279,9 @@ def conv_pool_backward(
         *(*shared, int(scatter), bank, tile, trained, by_token),
         *(tiles.GATHER_TEXTS, tiles.GATHER_COLUMNS),
         num_warps=tiles.GATHER_WARPS,
+        maxnreg=register_limit(on_hopper=None),
     )
-    if input_grad is not None and may_multiply:
+    if input_grad is not None and (tensor_cores or deterministic):
         # Long texts launch no programs but do compile, so that a later short one does not pause.
         segments = 0 if scatter else batch * cdiv(length, tile.segment)
         programs = cdiv(segments, tile.segments) * cdiv(bank.dim, tile.columns)

@@ -1,5 +1,4 @@
-"""A frozen TextCNN: windows are sums of tabulated projections, and no product is left before the
-classifier.
+"""A frozen TextCNN, whose windows are sums of tabulated projections.
 
 Tokens outside the table are projected once for each call, by the kernel that filled the table. The
 host never learns how many there are: the grid covers the most there could be.
@@ -142,10 +141,8 @@ def _pool(
         if slots is not None:
             rows = tl.load(slots + rows, rows >= 0, other=-1)
         rows, stored = rows[:, None], (filters < pitch)[None, :]
-        at = (
-            rows.to(tl.int64) * ROW.size
-            + (pick(group, ROW.starts) + tap * pitch + filters)[None, :]
-        )
+        columns = pick(group, ROW.starts) + tap * pitch + filters
+        at = rows.to(tl.int64) * ROW.size + columns[None, :]
         values = tl.load(projections + at, stored & (rows >= 0) & (rows < tabulated), other=0.0)
         if slots is not None:
             at -= tabulated.to(tl.int64) * ROW.size
@@ -236,16 +233,12 @@ def tabulate(
     numbers = torch.arange(rows, device=table.device)
     listed, slots = numbers, None
     if rows < tokens:
-        listed, slots = (
-            order[:rows],
-            table.new_full((tokens + 1,), _MISSING.value, dtype=torch.int32),
-        )
+        listed = order[:rows]
+        slots = table.new_full((tokens + 1,), _MISSING.value, dtype=torch.int32)
         slots[listed], slots[-1] = numbers.int(), 0
 
-    keys = order.new_empty(0)
-    packed = conv_pool_forward.prepare(
-        keys, weights, (None, None, 0, 0, 0), bank, tile, table.dtype
-    )
+    no_keys, no_texts = order.new_empty(0), (None, None, 0, 0, 0)
+    packed = conv_pool_forward.prepare(no_keys, weights, no_texts, bank, tile, table.dtype)
     projections = table.new_empty(rows, row.size, dtype=dtype)
     head = (torch.cat(list(biases)), class_weight, class_bias)
     served = Served(projections, *head, tokens, model, slots, table, packed)

@@ -43,10 +43,16 @@ def launch(kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
 def launch_product(kernel: Any, programs: int, tile: Any, *arguments: Any) -> None:
     """Launch a matrix product with its tile's warps and stages."""
     # On Hopper the operands stay in shared memory, and two programs of 8 warps fit a multiprocessor
-    # if told to. One then multiplies while the other gathers. Elsewhere the limit would spill.
-    paired = tile.warps == 8 and not INTERPRETED and _is_hopper(driver.active.get_current_device())
-    options = {"num_warps": tile.warps, "num_stages": tile.stages}
-    launch(kernel, programs, *arguments, maxnreg=128 if paired else 255, **options)
+    # if told to. One then multiplies while the other gathers.
+    limit = register_limit(on_hopper=128) if tile.warps == 8 else None
+    launch(
+        kernel, programs, *arguments, maxnreg=limit, num_warps=tile.warps, num_stages=tile.stages
+    )
+
+
+def register_limit(on_hopper: int | None) -> int | None:
+    """Elsewhere kernels need more than 128, and left to itself ptxas spills to stay at that."""
+    return on_hopper if INTERPRETED or _is_hopper(driver.active.get_current_device()) else 255
 
 
 @cache
@@ -65,10 +71,8 @@ if INTERPRETED:
         return nearest.to(tl.uint16).to(tl.bfloat16, bitcast=True)
 
     def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, tf32: bool) -> tl.tensor:
-        """The interpreter would multiply bfloat16's bit patterns, and TF32 in full precision."""
-        kept = -0x2000 if tf32 else -1
-        a, b = (x.to(tl.float32).to(tl.int32, bitcast=True) & kept for x in (a, b))
-        return tl.dot(a.to(tl.float32, bitcast=True), b.to(tl.float32, bitcast=True), total)
+        """The interpreter would multiply the bit patterns of bfloat16 operands."""
+        return tl.dot(a.to(tl.float32), b.to(tl.float32), total)
 
     def power(x: tl.tensor, exponent: tl.tensor) -> tl.tensor:
         return tl.exp(tl.log(x.to(tl.float64)) * exponent).to(tl.float32)
@@ -108,10 +112,12 @@ else:
 def operand(x: tl.tensor, DTYPE: tl.constexpr, TF32: tl.constexpr) -> tl.tensor:
     """`x`, rounded to the precision in which it is about to be multiplied."""
     if TF32:
-        # Tensor cores truncate, which doubles the error and biases it: add half a unit first.
+        # Tensor cores would truncate, which doubles the error and biases it. Half a unit is added
+        # as a float, so that NaN stays NaN.
         wide = x.to(tl.float32)
         signed_power = (wide.to(tl.int32, bitcast=True) & -0x800000).to(tl.float32, bitcast=True)
-        return tl.fma(signed_power, 2.0**-11, wide)
+        raised = tl.fma(signed_power, 2.0**-11, wide)
+        return (raised.to(tl.int32, bitcast=True) & -0x2000).to(tl.float32, bitcast=True)
     elif x.dtype == DTYPE:
         return x
     else:

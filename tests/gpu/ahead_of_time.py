@@ -129,6 +129,7 @@ def describe(kernel):
         "registers": registers,
         "spilled": max(stack - declared, 0),
         "shared": kernel.metadata.shared,
+        "asserts": "__assertfail" in ptx,
         "multiplies": "tt.dot" in kernel.asm["ttir"],
         "tensor_cores": sorted(set(re.findall(r"\b(wgmma\.mma_async|mma\.sync)\b", ptx))),
         "widest_access": max(map(_bytes, re.findall(r"\b(?:ld|st)\.global\S*", ptx)), default=0),

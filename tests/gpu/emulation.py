@@ -51,9 +51,33 @@ def _run_cuda_on_host(monkeypatch):
     monkeypatch.setattr(cuda, "why_not", lambda device_type, dtype: gpu.why_not_dtype(dtype))
 
 
-def _hasten_interpreter(monkeypatch):
-    """Spare it a quarter of its time: it works out overflow checks that it then ignores."""
-    builder = pytest.importorskip("triton.runtime.interpreter").interpreter_builder
+def _guard_interpreter(monkeypatch):
+    """Fail any access outside a kernel's own tensors, which the interpreter would simply make."""
+    interpreter = pytest.importorskip("triton.runtime.interpreter")
+    builder, run, spans = interpreter.interpreter_builder, interpreter.GridExecutor.__call__, []
+
+    def run_noting_tensors(executor, *arguments, **options):
+        flat = [x for group in arguments for x in (group if type(group) is tuple else [group])]
+        spans[:] = [(x.data_ptr(), x.data_ptr() + x.nbytes) for x in flat if torch.is_tensor(x)]
+        return run(executor, *arguments, **options)
+
+    def guard(name, pointers_at, mask_at):
+        access = getattr(builder, name)
+
+        def checked(*arguments):
+            addresses = arguments[pointers_at].data[arguments[mask_at].data]
+            if addresses.size:
+                first, last = int(addresses.min()), int(addresses.max())
+                assert any(start <= first and last < end for start, end in spans), "out of bounds"
+            return access(*arguments)
+
+        monkeypatch.setattr(builder, name, checked)
+
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", run_noting_tensors)
+    guard("create_masked_load", 0, 1)
+    guard("create_masked_store", 0, 2)
+    guard("create_atomic_rmw", 1, 3)
+    # It spends a quarter of its time on overflow checks whose results it then ignores.
     monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
 
 
@@ -63,6 +87,6 @@ def prepare(backend, device, monkeypatch):
     if (backend, device) == ("cuda", "cpu"):
         _run_cuda_on_host(monkeypatch)
     elif device == "cpu":
-        _hasten_interpreter(monkeypatch)
+        _guard_interpreter(monkeypatch)
     if reason := backends.get(backend).why_not(device, torch.float32):
         pytest.skip(reason)

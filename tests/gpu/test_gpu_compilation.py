@@ -41,6 +41,11 @@ def test_triton_kernels(capability):
             assert kernel["tensor_cores"] == [instruction], kernel
         else:
             assert kernel["tensor_cores"] == [], kernel
+        if kernel["kernel"] == "_classify" or (kernel["case"], kernel["kernel"]) == (
+            "tf32",
+            "_prepare",
+        ):
+            assert kernel["asserts"], kernel
         if kernel["kernel"] in VECTORISED.get(kernel["case"], []):
             assert kernel["widest_access"] == 16, kernel
 

@@ -1,10 +1,14 @@
 """What only a GPU can show: full-size models, graphs, streams, devices and synchronisation."""
 
 import copy
+import os
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
+from filelock import FileLock
 
 import fastcnn
 from fastcnn import backends, functional, reference
@@ -122,10 +126,18 @@ def test_runs_on_the_tensors_device(gpu_target):
     assert torch.cuda.current_device() == 0
 
 
+@pytest.fixture
+def most_of_the_memory():
+    """Tests in parallel processes take turns."""
+    with FileLock(Path(tempfile.gettempdir(), f"fastcnn-gpu-memory-{os.getuid()}.lock")):
+        if torch.cuda.mem_get_info()[0] < 24 << 30:
+            pytest.skip("needs 24 GB of free GPU memory")
+        yield
+        torch.cuda.empty_cache()
+
+
 @pytest.mark.parametrize("operation", ["lrn", "block", "conv_pool"])
-def test_input_of_more_than_2_to_the_31_elements(gpu_target, operation):
-    if torch.cuda.mem_get_info()[0] < 24 << 30:
-        pytest.skip("needs 24 GB of free GPU memory")
+def test_input_of_more_than_2_to_the_31_elements(gpu_target, most_of_the_memory, operation):
     weight = torch.randint(-1, 2, (4, 256, 2), device="cuda").half()
     function = {
         "lrn": lambda x: functional.local_response_norm(x, 9, 0.3),
@@ -140,5 +152,3 @@ def test_input_of_more_than_2_to_the_31_elements(gpu_target, operation):
     x = torch.zeros(2**15 + 2, 256, 256, dtype=torch.float16, device="cuda")
     x[-2:].random_(-2, 3)
     assert_identical(last_samples(x.detach()), last_samples(x[-2:].clone()))
-    del x
-    torch.cuda.empty_cache()
