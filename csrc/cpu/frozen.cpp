@@ -147,12 +147,17 @@ void pool_tabulated(const Kernels<float>& kernels, const Layout& layout, const T
 bool starved(const Layout& layout, const Texts& texts, const int32_t* tabulated_row) {
   const int64_t sampled = std::min(texts.batch, ceil_div(kChunkPositions, texts.length + 1));
   const int64_t positions = sampled * texts.length;
+  const auto count_missing = [&](const int64_t* ids, int64_t count) {
+    return std::count_if(ids, ids + count, [&](int64_t id) { return tabulated_row[id] < 0; });
+  };
+  const auto cost = [&](int64_t rows) {
+    return screening_cost(rows, sampled, positions, layout.dim, layout.row_size());
+  };
+  // Usually it would not pay even if the batch held nothing but its missing ids, each once.
+  if (const int64_t most = count_missing(texts.ids, positions); cost(most) >= most) return false;
   Slots distinct(positions);
   for (int64_t i = 0; i < positions; ++i) distinct.of(texts.ids[i]);
-  const int64_t missing = std::count_if(distinct.ids.begin(), distinct.ids.end(),
-                                        [&](int64_t id) { return tabulated_row[id] < 0; });
-  return screening_cost(distinct.ids.size(), sampled, positions, layout.dim, layout.row_size()) <
-         missing;
+  return cost(distinct.ids.size()) < count_missing(distinct.ids.data(), distinct.ids.size());
 }
 
 // `row_of` gives each id's row in `projections`, or -1. That ends with the zero vector's row and

@@ -79,7 +79,7 @@ FASTCNN_INLINE void project_tile(const T* const* rows, const T* const* next, int
   for (int64_t d = 0; d < dim;) {
     FASTCNN_UNROLL
     for (int r = 0; r < Rows; ++r) {
-      if (next) __builtin_prefetch(next[r] + d, 0, 2);
+      if (next) prefetch<64>(next[r] + d);
     }
     for (const int64_t stop = std::min(d + line, dim); d < stop; ++d, panel += pitch) {
       Vec<T> weight[Vectors];

@@ -20,7 +20,7 @@ inline float dot(const float* a, const float* b, int64_t count, const float* upc
     even += load(a + i) * load(b + i);
     odd += load(a + i + lanes) * load(b + i + lanes);
   }
-  __builtin_prefetch(upcoming + count - 1);
+  prefetch<1>(upcoming + count - 1);
   if (i + lanes <= count) even += load(a + i) * load(b + i), i += lanes;
   float parts[lanes];
   store(parts, even + odd);
@@ -58,7 +58,7 @@ inline int64_t shortlist(const ShortlistJob& job) {
       Vec<float> score = {};
       const int32_t* upcoming = job.projections + job.slots[t + kLookahead] * job.columns + filter;
       for (int64_t tap = 0; tap < job.width; ++tap) {
-        __builtin_prefetch(upcoming + tap * job.filters);
+        prefetch<1>(upcoming + tap * job.filters);
         const int64_t slot = job.slots[t + tap];
         const int32_t* row = job.projections + slot * job.columns + tap * job.filters + filter;
         score += __builtin_convertvector(load(row), Vec<float>) * job.scales[slot];
