@@ -41,6 +41,7 @@ SUITE += ["--continue-on-collection-errors", "--gpu-only"]
 # Small inputs that reach every kernel and route, since the sanitizer slows them greatly.
 SANITIZED = ["tests/gpu/test_gpu_kernels.py", "--gpu-only", "-k", "not bad_value and not 2_to_the"]
 BENCHMARKS = ["bench/test_gpu.py"]
+STARTED: list[subprocess.Popen] = []
 
 
 class Outcome(NamedTuple):
@@ -63,6 +64,7 @@ def run(name: str, command: list[str], deadline: float, **variables: str) -> Out
         process = subprocess.Popen(
             command, cwd=ROOT, env=environment, start_new_session=True, **streams
         )
+        STARTED.append(process)
         try:
             status = "failed" if process.wait(deadline - start) else "passed"
         except subprocess.TimeoutExpired:
@@ -76,12 +78,19 @@ def run(name: str, command: list[str], deadline: float, **variables: str) -> Out
 def stop(process: subprocess.Popen) -> None:
     """Interrupt first: pytest then still reports, and saves the rows that it has timed."""
     if process.poll() is None:
-        process.send_signal(signal.SIGINT)
+        os.killpg(process.pid, signal.SIGINT)
         try:
             process.wait(8)
         except subprocess.TimeoutExpired:
             os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+
+
+def interrupt(*_: object) -> None:
+    """Ctrl-C does not reach the commands, each of which leads a session of its own."""
+    for process in STARTED:
+        stop(process)
+    raise KeyboardInterrupt
 
 
 def shards(name: str, arguments: list[str], count: int, **variables: str) -> list[tuple]:
@@ -151,6 +160,7 @@ def main() -> int:
         parser.error(f"there is no step {unknown.pop()!r}: choose from {', '.join(steps)}")
     queue = [step for name, step in steps.items() if name in (arguments.steps or steps)]
     out.mkdir(parents=True, exist_ok=True)
+    signal.signal(signal.SIGINT, interrupt)
 
     end, outcomes = time.monotonic() + 60 * arguments.minutes, []
     for index, (share, commands) in enumerate(queue):

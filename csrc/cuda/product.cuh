@@ -25,7 +25,7 @@ class PlainProduct {
   __device__ void add(const float* x, const float* w) {
     x += threadIdx.x / 16 * kPitch<float>;
     w += threadIdx.x % 16 * kPitch<float>;
-#pragma unroll 4
+#pragma unroll 2
     for (int d = 0; d < kDepth; ++d) {
 #pragma unroll
       for (int i = 0; i < 32; ++i) {
@@ -76,7 +76,7 @@ class TensorCoreProduct {
 
   __device__ void add(const T* x, const T* w) {
     using namespace nvcuda::wmma;
-#pragma unroll
+#pragma unroll 1  // more fragments in flight would spill
     for (int d = 0; d < kDepth; d += kStep) {
       Operand<matrix_a, row_major> a[2];
       Operand<matrix_b, col_major> b[2];
