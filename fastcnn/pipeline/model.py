@@ -66,7 +66,7 @@ def encode_characters(encoder: CharEncoder, texts: Sequence[str]) -> Ragged:
 
 def padded_batches(texts: Ragged, max_length: int, margin: int) -> Iterator[tuple[slice, Tensor]]:
     """Consecutive rows and their ids, in batches of bounded size."""
-    width = min(int(texts.lengths.max(initial=0)) + margin, max_length)
+    width = min(texts.longest + margin, max_length)
     step = _POSITIONS_PER_BATCH // width + 1
     for start in range(0, len(texts), step):
         rows = slice(start, start + step)
@@ -110,7 +110,7 @@ class Model:
                 encoded = encode_characters(self.encoder, chunk)
             for rows, ids in padded_batches(encoded, self.max_length, self.margin):
                 first = start + rows.start
-                yield slice(first, first + len(ids)), ids.to(self.device)
+                yield slice(first, first + ids.shape[0]), ids.to(self.device)
 
     def logits(self, texts: Sequence[str], workers: int = 1) -> Iterator[NDArray[np.float32]]:
         """The logits of `texts`, a batch at a time and at least once."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastcnn.text.lexicon import PAD, UNKNOWN, Ids, make_lexicon, make_pair_table
+from fastcnn.text.lexicon import UNKNOWN, Ids, make_lexicon, make_pair_table
 from fastcnn.text.tokenizer import Tokenizer
 
 # Upper case, so that no folded token can be mistaken for them.
@@ -30,6 +30,10 @@ class Ragged:
     def starts(self) -> NDArray[np.int64]:
         return np.cumsum(self.lengths, dtype=np.int64) - self.lengths
 
+    @property
+    def longest(self) -> int:
+        return len(self.ids) if len(self) <= 1 else int(self.lengths.max())
+
     def take(self, rows: NDArray[np.int64]) -> "Ragged":
         lengths = self.lengths[rows]
         shifts = self.starts[rows] - (np.cumsum(lengths) - lengths)
@@ -45,9 +49,12 @@ class Ragged:
         Once a filter's width of padding follows a text, more adds no new window. So with that
         margin a text scores as it would padded to `max_length`, whatever else is in its batch.
         """
-        width = min(max_length, int(self.lengths.max(initial=0)) + margin)
-        batch = np.full((len(self), width), PAD, np.int32)
-        batch[np.arange(width, dtype=np.int32) < self.lengths[:, None]] = self.ids
+        width = min(max_length, self.longest + margin)
+        batch = np.zeros((len(self), width), np.int32)  # PAD is 0
+        if len(self) == 1:  # a mask would cost as much as the network does on one short text
+            batch[0, : len(self.ids)] = self.ids
+        else:
+            batch[np.arange(width, dtype=np.int32) < self.lengths[:, None]] = self.ids
         return batch
 
 
