@@ -234,8 +234,7 @@ def test_charfcn(race, precision, scale, request):
     model = fastcnn.LRNCharFCN(4, **sizes).to(DEVICE)
     plain = fastcnn.reference.LRNCharFCN(4, **sizes).to(DEVICE)
     plain.load_state_dict(model.state_dict())
-    if request.node.callspec.params["race"] == "graphs":
-        model._live = model._whole  # as it will be captured, or cuDNN would search while recording
+    model.skip_blank_tail = request.node.callspec.params["race"] != "graphs"
     batches = character_batches(False, (128 if HAS_GPU else 1) * scale)
     batches = on_device(batches, min(STEPS, 4 if scale == 1 else 1))
     batches = [(ids[:, : sizes.get("length")], labels) for ids, labels in batches]

@@ -18,6 +18,9 @@ from fastcnn.ops.char_conv import convolve, look_up
 class LRNCharFCN(reference.LRNCharFCN):
     """`fastcnn.reference.LRNCharFCN`, with its arguments and state dict, on the fused kernels."""
 
+    # Off, every call has the shapes of a captured one, as warming up for a CUDA graph needs.
+    skip_blank_tail = True
+
     def _logits(self, ids: Tensor) -> Tensor:
         if backends.choose(ids.device.type, self.output.weight.dtype) == backends.REFERENCE:
             return super()._logits(ids)
@@ -26,8 +29,8 @@ class LRNCharFCN(reference.LRNCharFCN):
             return super()._logits(ids)
         # The strips' sizes depend on the ids, which a compiled or captured graph cannot follow.
         capturing = ids.is_cuda and torch.cuda.is_current_stream_capturing()
-        x = self._whole(ids) if torch.compiler.is_compiling() or capturing else self._live(ids)
-        return self._head(x)
+        static = torch.compiler.is_compiling() or capturing or not self.skip_blank_tail
+        return self._head(self._whole(ids) if static else self._live(ids))
 
     def _obstacle(self) -> str | None:
         for layer in (*self.body_layers(), *self.hidden_layers(), self.output):

@@ -45,14 +45,14 @@ def _forward(backend: str, *arguments: Any) -> tuple[Tensor, Tensor]:
     )
 
 
-def _zero_gradients(sparse_rows: Any, *arguments: Any) -> list[Tensor]:
+def _zero_gradients(row_count: Any, *arguments: Any) -> list[Tensor]:
     grad, _, _, table, _, weights, _, _, table_grad, weight_grads, bias_grads = arguments
     grads = []
     if table_grad == "dense":
         grads = [table.new_zeros(table.shape)]
     elif table_grad == "sparse":
-        rows = table.new_zeros(sparse_rows, dtype=torch.int64)
-        grads = [rows, table.new_zeros(sparse_rows, table.shape[1])]
+        rows = table.new_zeros(row_count, dtype=torch.int64)
+        grads = [rows, table.new_zeros(row_count, table.shape[1])]
     grads += [w.new_zeros(w.shape) for w, asked in zip(weights, weight_grads, strict=True) if asked]
     return [*grads, weights[0].new_zeros(grad.shape[1])] if bias_grads else grads
 
@@ -91,6 +91,11 @@ backward_op = register(
     _backward,
     _backward_fake,
 )
+
+
+def sparse_rows(rows: Tensor, values: Tensor, shape: Sequence[int], **options: bool) -> Tensor:
+    """A table's sparse gradient, unchecked. `sparse_coo_tensor` warns of that even when told to."""
+    return torch.ops.aten._sparse_coo_tensor_unsafe.default(rows[None], values, shape, **options)
 
 
 def forward(backend: str, ids: Tensor | None, table: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -135,12 +140,9 @@ class ConvPool(torch.autograd.Function):
         run = backward_op if is_traced(grad) else _backward
         computed = iter(run(backend, *inputs, table_grad, need_weights, any(need_biases)))
 
-        grads = [next(computed) if need_table else None]
+        grads: list[Any] = [next(computed) if need_table else None]
         if table_grad == "sparse":
-            rows = grads[0][None]  # type: ignore[index]
-            grads = [
-                torch.sparse_coo_tensor(rows, next(computed), table.shape, check_invariants=False)
-            ]
+            grads = [sparse_rows(grads[0], next(computed), table.shape)]
         grads += [next(computed) if need else None for need in need_weights]
         if any(need_biases):
             grads += next(computed).split_with_sizes([weight.shape[0] for weight in weights])

@@ -1,6 +1,7 @@
 """Convolution padding, from the forms users write to zero vectors left and right."""
 
 from collections.abc import Sequence
+from typing import Any
 
 Padding = int | str | Sequence[int | str]
 
@@ -15,9 +16,9 @@ def sides(padding: int | str, width: int) -> tuple[int, int]:
     return padding, padding
 
 
-def per_width(name: str, value: Padding, count: int) -> list[int | str]:
+def per_width(name: str, value: Any, count: int) -> list[Any]:
     """Repeat a single setting for every filter width."""
-    if isinstance(value, (int, str)) or not hasattr(value, "__len__"):
+    if isinstance(value, str) or not hasattr(value, "__len__"):
         return [value] * count
     if len(value) != count:
         raise ValueError(f"{name} has {len(value)} entries for {count} filter widths")

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.utils import get_total_norm
 
 from fastcnn.backends.adam import sum_repeats
+from fastcnn.ops.conv_pool import sparse_rows
 
 
 @torch.no_grad()
@@ -56,4 +57,4 @@ def _without_repeats(grad: Tensor) -> Tensor:
     if rows.is_cpu and values.is_contiguous() and len(rows.unique()) == len(rows):
         return grad
     sums = sum_repeats(rows, values, rows.new_empty(len(grad), dtype=torch.int32))
-    return torch.sparse_coo_tensor(rows[None], sums, grad.shape, check_invariants=False)
+    return sparse_rows(rows, sums, grad.shape)

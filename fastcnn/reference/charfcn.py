@@ -92,7 +92,7 @@ class LRNCharFCN(nn.Module):
         From independent random weights, nine layers stay at chance for hundreds of steps.
         """
         body = self.body_layers()
-        head = [*self.hidden_layers(), self.output]
+        head: list[Any] = [*self.hidden_layers(), self.output]
         for layer in (*body, *head):
             _centred_normal_(layer.weight, gain=0.02 if layer is self.output else 2.0)
             layer.bias.zero_()

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fastcnn.functional import embed_conv_pool
+from fastcnn.ops.conv_pool import sparse_rows
 from fastcnn.optim import Adam
 from fastcnn.pipeline.model import build_network, padding_margin
 from fastcnn.text.lexicon import PAD, UNKNOWN
@@ -180,9 +181,7 @@ class TextCNNLearner(Learner):
         if weight.requires_grad:
             token_rows, pair_rows = grad.split([len(rows) - len(tokens), len(tokens)])
             token_rows.index_add_(0, tokens, pair_rows.clone())
-            weight.grad = torch.sparse_coo_tensor(
-                rows[None], grad, weight.shape, is_coalesced=True, check_invariants=False
-            )
+            weight.grad = sparse_rows(rows, grad, weight.shape, is_coalesced=True)
         return loss.detach()
 
     def step(self) -> None:

@@ -50,8 +50,10 @@ def results(model, ids):
 
 
 @pytest.mark.parametrize("batch", BATCHES)
-def test_matches_its_twin(batch):
+@pytest.mark.parametrize("skip", [True, False], ids=["live", "whole"])
+def test_matches_its_twin(batch, skip):
     fused, plain = twins(**TINY)
+    fused.skip_blank_tail = skip
     ids = texts(*BATCHES[batch])
     torch.testing.assert_close(results(fused, ids), results(plain, ids), rtol=1e-10, atol=1e-12)
 

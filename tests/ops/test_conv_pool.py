@@ -182,7 +182,8 @@ def test_saves_neither_embedded_text_nor_feature_maps(target):
     case = make_case(length=50).to(target.device)
     case.table.requires_grad_()
     inputs = {tensor.data_ptr() for tensor in (case.ids, case.table, *case.weights)}
-    saved = [t for t in case.forward(functional).grad_fn.saved_tensors if t is not None]
+    features = case.forward(functional)
+    saved = [t for t in features.grad_fn.saved_tensors if t is not None]
     assert [t.shape for t in saved if t.data_ptr() not in inputs] == [case.grad.shape]
 
 
