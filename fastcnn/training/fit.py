@@ -18,6 +18,7 @@ from fastcnn.text.files import entries, read_utf8_lines
 from fastcnn.text.tokenizer import CUSTOM, Tokenizer, is_unspaced
 from fastcnn.text.vectors import read_vectors
 from fastcnn.text.vocabulary import RESERVED, Corpus, Ragged, Vocabulary
+from fastcnn.training.characters import CharacterLearner
 from fastcnn.training.learner import Learner, TextCNNLearner
 from fastcnn.training.loop import Session, Split, Trainer, seed_torch
 from fastcnn.training.objective import Objective
@@ -159,7 +160,8 @@ def _prepare_character_model(
         "length": recipe.max_length,
         "dropout": recipe.dropout,
     }
-    return Learner(recipe, architecture, session.device), encoder, encode_characters(encoder, train)
+    learner = CharacterLearner(recipe, architecture, session.device)
+    return learner, encoder, encode_characters(encoder, train)
 
 
 def _fingerprint(learner: Learner, splits: Sequence[Split], session: Session) -> str:

@@ -1,5 +1,6 @@
 """A network under training: its first weights, its gradients and its optimizers."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -28,8 +29,8 @@ def _optimizer(recipe: Recipe, parameters: Iterable[Tensor]) -> torch.optim.Opti
     return Adam(parameters, rate, weight_decay=decay, decoupled_weight_decay=True)
 
 
-class Learner:
-    """Trains any network that maps ids to logits. It serves the character models as it is."""
+class Learner(ABC):
+    """Trains any network that maps ids to logits."""
 
     def __init__(self, recipe: Recipe, architecture: dict[str, Any], device: torch.device) -> None:
         self.recipe, self.architecture, self.device = recipe, architecture, device
@@ -50,21 +51,18 @@ class Learner:
     def logits(self, ids: Tensor) -> Tensor:
         return self.network(ids.to(self.device))
 
+    @abstractmethod
     def backward(self, texts: Ragged, loss_of: Loss, random: np.random.Generator) -> Tensor:
         """Set the gradients of the loss on `texts`, and return that loss."""
-        ids = texts.padded(self.recipe.max_length, self.margin)
-        loss = loss_of(self.logits(torch.from_numpy(ids)))
-        loss.backward()
-        return loss.detach()
 
     def step(self) -> None:
         for optimizer in self.optimizers:
             optimizer.step()
         self.network.zero_grad()
 
+    @abstractmethod
     def weights(self) -> dict[str, Tensor]:
         """The state dict of the network that `architecture` describes."""
-        return self.network.state_dict()
 
 
 class TextCNNLearner(Learner):

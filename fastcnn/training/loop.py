@@ -80,12 +80,13 @@ class Trainer:
         self.train, self.dev, self.recipe = train, dev, learner.recipe
         self.steps_per_epoch = -(-len(train.texts) // self.recipe.batch_size)
         self.total_steps = self.steps_per_epoch * self.recipe.epochs
-        self._groups = [
-            (optimizer, optimizer.param_groups[0]["lr"]) for optimizer in learner.optimizers
-        ]
+        self._rates = [group["lr"] for group in self._groups()]
         self._order = (-1, np.empty(0, np.int64))
         self._progress = _Progress()
         self._next_checkpoint = 0.0
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.learner.optimizers for group in optimizer.param_groups]
 
     def batch_rows(self, step: int) -> NDArray[np.int64]:
         epoch, batch = divmod(step, self.steps_per_epoch)
@@ -146,8 +147,8 @@ class Trainer:
             total += learner.backward(self.train.texts.take(mine), loss_of, random) * len(rows)
             seen += len(rows)
             cluster.sum_gradients(learner.network.parameters())
-            for optimizer, rate in self._groups:
-                optimizer.param_groups[0]["lr"] = rate * self.rate_factor(step)
+            for group, rate in zip(self._groups(), self._rates, strict=True):
+                group["lr"] = rate * self.rate_factor(step)
             learner.step()
             bar.update()
         progress.step = stop

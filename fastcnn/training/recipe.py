@@ -107,7 +107,7 @@ class Recipe:
 
     epochs: int = _setting(20, _COUNT, "the most passes over the data")
     batch_size: int = _setting(50, _COUNT, "rows in a step, over all processes")
-    optimizer: str = _setting("adam", _one_of("adam", "adamw", "adadelta"), "the optimizer")
+    optimizer: str = _setting("adam", _one_of("adam", "adamw", "adadelta", "muon"), "the optimizer")
     learning_rate: float = _setting(1e-3, _RATE, "the optimizer's rate")
     embedding_learning_rate: float = _textcnn(0.05, _RATE, "with adamw, the table's Adagrad rate")
     schedule: str = _setting(
@@ -165,7 +165,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 _CHARACTER_MODEL = {
     **{"max_length": 1014, "batch_size": 128, "epochs": 5, "learning_rate": 5e-4},
-    **{"schedule": "linear", "patience": 3, "dev_fraction": 0.05},
+    **{"optimizer": "muon", "schedule": "linear", "patience": 3, "dev_fraction": 0.05},
 }
 
 
@@ -199,6 +199,8 @@ def given_settings(preset: str | None, settings: Mapping[str, Any]) -> dict[str,
     for name in given:
         if (only := SETTINGS[name]["only"]) and (only == TEXTCNN) != (model == TEXTCNN):
             raise ValueError(f"{name} does not apply to the model {model}")
+    if given.get("optimizer") == "muon" and model == TEXTCNN:
+        raise ValueError("the optimizer muon is for the character models")
     for name in ("embedding", "vector_words"):
         if given.get(name, "tuned") != "tuned" and "vectors" not in given:
             raise ValueError(f"{name}={given[name]!r} needs pretrained vectors")

@@ -185,3 +185,14 @@ def test_two_processes_under_torchrun_train_the_model_that_one_does(tmp_path):
     assert done.stderr.count("153 rows to train on") == 1
     alone = Classifier(**settings).fit(TEXTS, LABELS).predict_proba(TEXTS)
     np.testing.assert_allclose(fastcnn.load(tmp_path).predict_proba(TEXTS), alone, atol=1e-3)
+
+
+def test_a_character_model_resumes_too(tmp_path, monkeypatch):
+    settings = {"model": "lrn-charfcn", "max_length": 150, "epochs": 2, "dev_fraction": 0}
+    data, state = (TEXTS[:12], LABELS[:12]), tmp_path / "state.safetensors"
+    whole, rows = Classifier(**settings).fit(*data), loop.Trainer.batch_rows
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(loop.Trainer, "batch_rows", lambda s, step: rows(s, step // (1 - step)))
+        Classifier(**settings).fit(*data, checkpoint=state)
+    assert state.exists()
+    assert same_weights(whole, Classifier(**settings).fit(*data, checkpoint=state, resume=True))
