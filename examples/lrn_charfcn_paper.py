@@ -71,7 +71,7 @@ RUNS = [
     Run("CharCNN", *AG_NEWS),
     Run("LRN-CharCNN", *AG_NEWS),
     Run("LRN-CharFCN", "dbpedia_sample/train.csv", "dbpedia_sample/test.csv", 8),
-    Run("LRN-CharFCN", "thucnews_titles/train.txt", "thucnews_titles/test.txt", 1, pinyin="plain"),
+    Run("LRN-CharFCN", "thucnews_titles/train.txt", "thucnews_titles/test.txt", 3, pinyin="plain"),
 ]
 
 
