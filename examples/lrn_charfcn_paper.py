@@ -20,7 +20,6 @@ import torch.nn.functional as F
 from matplotlib.figure import Figure
 from sklearn.metrics import accuracy_score, precision_recall_fscore_support
 from torch import Tensor, nn
-from torch.nn.utils.parametrize import register_parametrization
 from tqdm import tqdm
 
 import fastcnn
@@ -28,6 +27,7 @@ from fastcnn.text.alphabet import CharEncoder
 from fastcnn.text.layout import ReadOptions
 from fastcnn.text.pinyin import PinyinStyle
 from fastcnn.text.reader import Reader
+from fastcnn.training.characters import augment, make_optimizers
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "CharCNN": {"lrn": False, "head": "dense"},
@@ -39,14 +39,8 @@ VARIANTS: dict[str, dict[str, Any]] = {
 @dataclass(frozen=True)
 class Recipe:
     batch: int = 128
-    first_layer_lr: float = 4e-2
-    muon_lr: float = 4e-2
     adam_lr: float = 5e-4
-    per_position_lr: float = 1.5e-5
-    muon_weight_decay: float = 0.02
     warm_up: float = 0.04  # share of the steps; the rates then fall linearly to 0
-    blanked: float = 0.05  # share of the characters replaced by blanks
-    max_shift: int = 9  # blanks put before the text
 
 
 @dataclass(frozen=True)
@@ -75,65 +69,6 @@ RUNS = [
 ]
 
 
-class AsMatrix(nn.Module):
-    """Stores a convolution's weight in two dimensions, which is all that Muon takes."""
-
-    def right_inverse(self, weight: Tensor) -> Tensor:
-        self.shape = weight.shape
-        return weight.flatten(1)
-
-    def forward(self, matrix: Tensor) -> Tensor:
-        return matrix.view(self.shape)
-
-
-class SharedPlusOwn(nn.Module):
-    """Stores the head's first weight as a part for all positions plus a part for each.
-
-    What a word means is then learned once, rather than again at each of the 34 positions.
-    """
-
-    def __init__(self, positions: int) -> None:
-        super().__init__()
-        self.positions = positions
-
-    def right_inverse(self, weight: Tensor) -> tuple[Tensor, Tensor]:
-        self.shape = weight.shape
-        taps = weight.view(len(weight), -1, self.positions)
-        shared = taps.mean(dim=2, keepdim=True)
-        return shared, taps - shared
-
-    def forward(self, shared: Tensor, own: Tensor) -> Tensor:
-        return (shared + own).view(self.shape)
-
-
-def make_optimizers(model: Any, recipe: Recipe) -> list[torch.optim.Optimizer]:
-    """Muon for the inner convolutions and Adam for the rest."""
-    first, *inner = model.body_layers()
-    head, second = model.hidden_layers()
-    for conv in inner:
-        register_parametrization(conv, "weight", AsMatrix())
-    register_parametrization(head, "weight", SharedPlusOwn(model.head_positions))
-    shared, own = head.parametrizations.weight.parameters()
-    biases = [param for name, param in model.named_parameters() if name.endswith("bias")]
-    groups = [
-        {"params": [first.weight], "lr": recipe.first_layer_lr},
-        {"params": [own], "lr": recipe.per_position_lr},
-        {"params": [shared, second.weight, model.output.weight, *biases], "lr": recipe.adam_lr},
-    ]
-    matrices = [conv.parametrizations.weight.original for conv in inner]
-    return [
-        fastcnn.optim.Adam(groups, betas=(0.9, 0.99)),
-        torch.optim.Muon(matrices, recipe.muon_lr, recipe.muon_weight_decay, momentum=0.9),
-    ]
-
-
-def augment(ids: Tensor, recipe: Recipe) -> Tensor:
-    """Blank some characters, and shift the texts so that words meet the pools in every phase."""
-    kept = torch.rand(ids.shape, device=ids.device) >= recipe.blanked
-    shift = int(torch.randint(recipe.max_shift + 1, ()))
-    return F.pad(ids * kept, (shift, -shift))
-
-
 def train(
     model: nn.Module, ids: Tensor, labels: Tensor, epochs: float, recipe: Recipe, bfloat16: bool
 ) -> list[float]:
@@ -145,12 +80,12 @@ def train(
         done = step / len(batches)
         return min((done + 1 / len(batches)) / recipe.warm_up, (1 - done) / (1 - recipe.warm_up))
 
-    optimizers = make_optimizers(model, recipe)
+    optimizers = make_optimizers(model, recipe.adam_lr)
     schedules = [torch.optim.lr_scheduler.LambdaLR(optimizer, rate) for optimizer in optimizers]
     losses = []
     for rows in tqdm(batches, disable=None, leave=False):
         with torch.autocast(ids.device.type, torch.bfloat16, enabled=bfloat16):
-            loss = F.cross_entropy(model(augment(ids[rows], recipe)), labels[rows])
+            loss = F.cross_entropy(model(augment(ids[rows])[:, : ids.shape[1]]), labels[rows])
         loss.backward()
         for optimizer, schedule in zip(optimizers, schedules, strict=True):
             optimizer.step()

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from fastcnn import backends, reference
 from fastcnn.backends.interface import Network, Tabulated
@@ -17,6 +18,7 @@ from fastcnn.ops import checks
 from fastcnn.ops.padding import flat_sides
 from fastcnn.reference.textcnn import Inputs, conv_padding, split_inputs
 
+_METHODS = ("forward", "features", "winning_windows", "classify", "_pool")
 _TABLE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -40,10 +42,18 @@ def freeze(
     """
     if not isinstance(model, (reference.TextCNN, reference.LRNCharFCN)):
         raise TypeError(f"freeze takes a fastcnn TextCNN or LRNCharFCN, not {type(model).__name__}")
+    for layer in model.modules():
+        if replaced := [name for name in _METHODS if name in vars(layer)]:
+            # Such a function refers to the original model, so no copy could be a snapshot.
+            raise ValueError(
+                f"{replaced[0]} is replaced on the instance; override it in a subclass"
+            )
     if table_dtype not in _TABLE_DTYPES:
         raise ValueError(f"table_dtype must be float32, float16 or bfloat16, not {table_dtype}")
     if memory_budget < 0:
         raise ValueError(f"memory_budget must not be negative, but is {memory_budget}")
+    if any(map(is_parametrized, model.modules())):
+        model = _inference_copy(model)  # in training mode, reading such a weight may change it
     if isinstance(model, reference.TextCNN) and (embedding := model.embedding) is not None:
         weight = embedding.weight
         backend = backends.choose(weight.device.type, weight.dtype)
@@ -51,8 +61,10 @@ def freeze(
         if obstacle := _obstacle(model):
             warn_unfused(obstacle)
         elif backend != backends.REFERENCE and weight.dtype != torch.float64:
-            tabulate = backends.get(backend).tabulate
-            if table := tabulate(_network(model), order, int(memory_budget), table_dtype):
+            network, tabulate = _network(model), backends.get(backend).tabulate
+            if table_dtype == torch.float16:
+                _check_float16_range(network)
+            if table := tabulate(network, order, int(memory_budget), table_dtype):
                 return FrozenTable(table, model.mask_padding, weight.device, weight.dtype)
     return FrozenCopy(_inference_copy(model))
 
@@ -102,8 +114,9 @@ class FrozenCopy:
 def _obstacle(model: reference.TextCNN) -> str | None:
     """Name what the table would leave out of the model's own computation."""
     kind = type(model)
-    for method in ("features", "winning_windows", "classify", "_pool"):
-        if getattr(kind, method) not in (getattr(k, method) for k in (TextCNN, reference.TextCNN)):
+    for method in _METHODS:
+        known = [getattr(plain, method) for plain in (TextCNN, reference.TextCNN)]
+        if getattr(kind, method) not in known:
             return f"{kind.__name__}'s own {method}"
     return (
         call_obstacle(model, reference.TextCNN)
@@ -134,12 +147,17 @@ def _network(model: Any) -> Network:
 
     table = own(model.embedding.weight)
     if model.static_embedding is not None:
+        checks.second_table(model.static_embedding.weight, model.embedding.weight)
         table += model.static_embedding.weight
     weights = [conv.weight for conv in model.convs]
     biases = [conv.bias for conv in model.convs]
     checks.filters(model.embedding.weight, weights, biases, model.embedding.weight.dtype)
     if model.fc.weight.shape[1] != sum(map(len, weights)):
         raise ValueError(f"fc takes {model.fc.weight.shape[1]} features, not what the convs give")
+    if model.fc.bias is not None and model.fc.bias.shape != model.fc.weight.shape[:1]:
+        raise ValueError(
+            f"fc has {len(model.fc.weight)} classes but {model.fc.bias.numel()} biases"
+        )
     *biases, class_bias = complete_biases([*weights, model.fc.weight], [*biases, model.fc.bias])
     padding = flat_sides(
         [conv_padding(conv) for conv in model.convs], [w.shape[2] for w in weights]
@@ -148,8 +166,17 @@ def _network(model: Any) -> Network:
     return Network(table, *filters, padding, own(model.fc.weight), own(class_bias))
 
 
+def _check_float16_range(network: Network) -> None:
+    taps = max(w.norm(dim=3 if w.dim() == 4 else 1).max() for w in network.weights)
+    if (bound := float(network.table.norm(dim=1).max() * taps)) > torch.finfo(torch.float16).max:
+        raise ValueError(f"products of up to {bound:.3g} would overflow float16; use bfloat16")
+
+
 def _inference_copy(model: nn.Module) -> nn.Module:
-    snapshot = copy.deepcopy(model).eval().requires_grad_(False)
+    # Pruning leaves a computed weight on its layer, and deepcopy refuses tensors with a history.
+    attributes = [value for layer in model.modules() for value in vars(layer).values()]
+    detached = {id(t): t.detach().clone() for t in attributes if isinstance(t, Tensor)}
+    snapshot = copy.deepcopy(model, detached).eval().requires_grad_(False)
     fused = {reference.TextCNN: TextCNN, reference.LRNCharFCN: LRNCharFCN}
     snapshot.__class__ = fused.get(type(model), type(snapshot))
     return snapshot

@@ -117,9 +117,7 @@ def _check_source(
     if padding_idx is not None and not -table.shape[0] <= padding_idx < table.shape[0]:
         raise IndexError(f"padding_idx {padding_idx} is outside the table's {table.shape[0]} rows")
     if static_table is not None:
-        found, wanted = ((list(t.shape), t.dtype, t.device) for t in (static_table, table))
-        if found != wanted:
-            raise ValueError(f"static_table is {found}, but table is {wanted}")
+        checks.second_table(static_table, table)
     return ids
 
 

@@ -36,7 +36,8 @@ def test_shell_blocks(tmp_path):
     assert set(commands("README.zh.md")) <= set(commands("README.md"))
     shutil.copytree(ROOT / "fastcnn" / "data", tmp_path / "fastcnn" / "data")
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    environment = os.environ | {"PATH": path, "PYTEST_ADDOPTS": "--collect-only -q"}
+    environment = {name: value for name, value in os.environ.items() if "XDIST" not in name}
+    environment |= {"PATH": path, "PYTEST_ADDOPTS": "--collect-only -q"}
     for command in (line.removeprefix("scripts/run ") for line in commands("README.md")):
         folder = ROOT if command.startswith("pytest") else tmp_path
         result = subprocess.run(

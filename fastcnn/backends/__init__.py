@@ -51,6 +51,9 @@ def _choose(requested: str, device_type: str, dtype: torch.dtype) -> str:
     # An exported graph has to run where fastcnn is not installed.
     if requested == REFERENCE or torch.compiler.is_exporting() or torch.jit.is_tracing():
         return REFERENCE
+    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        _warn_once("fastcnn is running the slow PyTorch reference under torch.func or forward AD")
+        return REFERENCE
     if requested == "auto":
         return _best(device_type, dtype)
     if reason := get(requested).why_not(device_type, dtype):

@@ -40,7 +40,8 @@ def text_lengths(lengths: Tensor, batch: int, device: torch.device) -> Tensor:
 
 def values(ids: Tensor | None, rows: int, lengths: Tensor | None = None) -> None:
     """The checks that kernels make as they read, for code made of PyTorch's own operators."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+    traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    if traced or torch._C._are_functorch_transforms_active():
         return
     if ids is not None and ids.is_cpu and ids.numel():
         for extreme in map(int, ids.aminmax()):
@@ -90,6 +91,12 @@ def filters(
                     f"{name}[{index}] is {tensor.dtype}, but the input is {source.dtype} "
                     f"and weights[0] is {weights[0].dtype}"
                 )
+
+
+def second_table(static_table: Tensor, table: Tensor) -> None:
+    found, wanted = ((list(t.shape), t.dtype, t.device) for t in (static_table, table))
+    if found != wanted:
+        raise ValueError(f"static_table is {found}, but table is {wanted}")
 
 
 def lrn_arguments(x: Tensor, size: int, smallest_size: int) -> None:

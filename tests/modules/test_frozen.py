@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.nn.utils import prune
+from torch.nn.utils.parametrizations import spectral_norm
 
 import fastcnn
 from fastcnn import reference
@@ -114,6 +116,36 @@ def test_a_subclass_keeps_its_own_computation():
     model, ids = integer_model(Scaled).eval(), torch.randint(60, (2, 9))
     with pytest.warns(RuntimeWarning, match="own classify"):
         assert_identical(fastcnn.freeze(model)(ids), model(ids))
+
+
+@pytest.mark.filterwarnings("ignore:fastcnn is calling the layers")
+@pytest.mark.parametrize(
+    "change", [lambda conv: prune.l1_unstructured(conv, "weight", 0.5), spectral_norm]
+)
+def test_computed_weights_are_frozen_as_in_eval_and_left_alone(change):
+    model, ids = fastcnn.TextCNN(60, 8, 3), torch.randint(60, (2, 9))
+    change(model.convs[0])
+    before = copy.deepcopy(model.state_dict())
+    serving = fastcnn.freeze(model)
+    assert_identical(model.state_dict(), before)
+    torch.testing.assert_close(serving(ids), model.eval()(ids))
+
+
+@pytest.mark.parametrize(
+    ("layer", "name", "value", "message"),
+    [
+        ("fc", "weight", torch.ones(500, 96), "500 classes but 19 biases"),
+        ("static_embedding", "weight", torch.ones(1, 7), r"\[1, 7\]"),
+        ("embedding", "weight", torch.full((60, 7), 1e6), "overflow float16"),
+        ("", "classify", print, "classify is replaced"),
+    ],
+)
+def test_a_model_that_cannot_be_served_rightly_is_refused(layer, name, value, message):
+    model = integer_model(two_channel=True)
+    value = value if callable(value) else torch.nn.Parameter(value)
+    setattr(model.get_submodule(layer), name, value)
+    with pytest.raises(ValueError, match=message):
+        fastcnn.freeze(model, table_dtype=torch.float16)
 
 
 def test_bad_input_is_named():

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn.utils import parametrizations, prune
 
 import fastcnn
@@ -147,6 +148,19 @@ def test_copies_threads_and_forked_workers():
         torch.testing.assert_close(torch.tensor(pool.apply(_forked_logits, (model, ids))), expected)
     torch.testing.assert_close(model.to(torch.float64)(ids).float(), expected)
     assert model.to("meta")(ids.to("meta")).shape == (40, 5)
+
+
+def test_forward_derivatives_and_vmap_take_the_reference():
+    model, ids = fastcnn.TextCNN(30, 8, 5).eval(), torch.randint(30, (3, 2, 9))
+    with pytest.warns(RuntimeWarning, match="torch.func"):
+        mapped = torch.vmap(model)(ids)
+    torch.testing.assert_close(mapped, model(ids.flatten(0, 1)).view(3, 2, 5))
+    x, tangent = torch.randn(2, 2, 9, 8)
+    for layer in (model, fastcnn.LocalResponseNorm(3, 1.0)):
+        with torch.no_grad(), forward_ad.dual_level():
+            pushed = forward_ad.unpack_dual(layer(forward_ad.make_dual(x, tangent))).tangent
+        (grad,) = torch.autograd.grad(layer(leaf := x.clone().requires_grad_()).sum(), leaf)
+        torch.testing.assert_close(pushed.sum(), (grad * tangent).sum())
 
 
 def own_features(ids, embedding, convs):
