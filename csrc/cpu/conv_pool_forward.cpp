@@ -16,9 +16,11 @@ int64_t positions_per_chunk(const Texts& texts) {
 
 // The most filters whose projections stay in the L2 cache, unless that leaves the product too
 // narrow to be efficient, or the threads too few tasks.
-int64_t block_size(int64_t width, int64_t bytes_per_tap, int64_t features, int64_t threads) {
+int64_t block_size(int64_t width, int64_t length, int64_t bytes_per_tap, int64_t features,
+                   int64_t threads) {
   int64_t size = kLargestBlock;
-  while (size > 16 && size * width > 64 && size * width * bytes_per_tap > 768 << 10) size /= 2;
+  const int64_t fewest = length < 6 * (width - 1) ? 32 : 16;  // short texts go tap by tap
+  while (size > fewest && size * width > 64 && size * width * bytes_per_tap > 768 << 10) size /= 2;
   while (size > 16 && threads > 1 && features < 3 * threads * size) size /= 2;
   return size;
 }
@@ -124,7 +126,7 @@ void pool_features(int64_t level, const Texts& texts, const std::vector<Filters<
   const int64_t threads = threads_for((positions + 8) * vectors * (dim + 8));
   const int64_t distinct = std::min({positions, chunk_positions, texts.rows});
   const auto blocks = split(layers, dim, [&](int64_t width) {
-    return block_size(width, (distinct + dim) * sizeof(T), stride, threads);
+    return block_size(width, texts.length, (distinct + dim) * sizeof(T), stride, threads);
   });
   const int64_t tasks = blocks.size();
 
