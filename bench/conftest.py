@@ -4,6 +4,7 @@ import statistics
 from pathlib import Path
 
 import pytest
+import torch
 
 from bench import peers as peer_forms
 from bench import results
@@ -21,24 +22,32 @@ def pytest_addoption(parser):
         help="the file for the ratios, hardware and versions",
     )
     parser.addoption(
-        "--compile",
+        "--full",
         action="store_true",
-        help="add torch.compile to the networks' peers, as in the published results",
+        help="as published: more rounds, torch.compile for the networks, and the slow rows",
     )
 
 
 def pytest_configure(config):
-    peer_forms.compile_networks = config.getoption("--compile", False)
+    peer_forms.compile_networks = config.getoption("--full", False)
+    config.addinivalue_line("markers", "full: too slow or too large to run without --full")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("full") and not item.config.getoption("--full", False):
+        pytest.skip("needs --full")
 
 
 @pytest.fixture
-def compare(benchmark):
+def compare(benchmark, pytestconfig):
     """Time `ours` against each of `peers`, all calls without arguments, in alternating turns.
 
     Check first that they agree (`timing.assert_agree`). Returns the row, whose "notes" may be set.
     """
 
     def run(work, workload, ours, peers, *, target=None, notes="", rounds=7, turn=0.08):
+        if not pytestconfig.getoption("--full", False) and not torch.cuda.is_available():
+            rounds = (rounds - 1) // 2 or 1
         mine = Contender(ours, turn, pause=0.03)
         others = {name: Contender(call, turn, pause=0.03) for name, call in peers.items()}
         calls = iter(range(rounds * mine.calls))
@@ -78,5 +87,5 @@ def pytest_terminal_summary(terminalreporter, config):
     terminalreporter.section(f"ratios to the fastest peer, on {SOURCE}")
     terminalreporter.write_line(results.table(ROWS))
     if not peer_forms.compile_networks:
-        terminalreporter.write_line("Add --compile to time the networks under torch.compile too.")
+        terminalreporter.write_line("Add --full for torch.compile as a peer, and for more rounds.")
     terminalreporter.write_line(f"Saved to {path}")

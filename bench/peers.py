@@ -15,7 +15,7 @@ from torch import Tensor, nn
 import fastcnn
 
 TUTORIAL = "tutorial"
-compile_networks = False  # set by --compile: compiling them all takes several minutes
+compile_networks = False  # set by --full: compiling them all takes several minutes
 
 
 class _Peer(nn.Module):

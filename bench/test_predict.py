@@ -95,6 +95,7 @@ def test_words(compare, models, threads):
     compare(WORK, "10,000 titles as rjieba words, threads: 1", ours, peers, rounds=5)
 
 
+@pytest.mark.full
 def test_jieba_words(compare, models):
     """The same word models, with jieba itself doing the segmenting for both."""
     (ours, peer), space, texts = models("rjieba"), spacer("jieba"), titles("test")[0]
@@ -109,6 +110,7 @@ def test_jieba_words(compare, models):
         compare(WORK, workload, lambda: ours.predict(texts), peers, rounds=3)
 
 
+@pytest.mark.full
 def test_start_up(compare, models, tmp_path):
     ours, peer = models("char")
     ours.save(tmp_path)

@@ -60,7 +60,7 @@ def test_whole_step(compare, workload):
     compare_steps(compare, "whole step", workload.name, model, forms, workload.batches(), target=8)
 
 
-@pytest.mark.parametrize("rows", [25_000, 250_000, 2_500_000])
+@pytest.mark.parametrize("rows", [25_000, 250_000, pytest.param(2_500_000, marks=pytest.mark.full)])
 def test_growth_with_the_vocabulary(compare, rows):
     """titles-word's model on Zipf ids over the whole table, so rare rows keep turning up.
 
