@@ -1,4 +1,4 @@
-"""Filters of several widths as one grid, and the table rows that their windows read.
+"""Filters of several widths as one grid.
 
 Each width's filters are cut into blocks. One tap of one block is a slab, [block, dim].
 """
@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from fastcnn_kernels.runtime import INTERPRETED, cdiv, dot, operand
+from fastcnn_kernels.runtime import INTERPRETED, cdiv
 
 
 @dataclass(frozen=True, eq=False)  # hashed at every launch, so by identity
@@ -101,72 +101,3 @@ def weight_offsets(
     rows += tap * pick(group, BANK.tap_strides)
     offsets = rows[:, None] + columns[None, :] * pick(group, BANK.column_strides)
     return offsets, (filters < pick(group, BANK.counts))[:, None] & (columns < BANK.dim)[None, :]
-
-
-@triton.jit
-def source_rows(
-    ids: tl.tensor,
-    texts: tl.tensor,
-    positions: tl.tensor,
-    wanted: tl.tensor,
-    length: tl.tensor,
-    rows: tl.tensor,
-) -> tl.tensor:
-    """The row of the table, or with no ids of the input, at each position; -1 for a zero vector."""
-    inside = wanted & (positions >= 0) & (positions < length)
-    flat = texts * length + positions
-    if ids is None:
-        return tl.where(inside, flat, -1)
-    else:
-        found = tl.load(ids + flat, inside, other=-1)
-        return tl.where((found >= 0) & (found < rows), found.to(tl.int32), -1)
-
-
-@triton.jit
-def load_rows(
-    table: tl.tensor,
-    static_table: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    DIM: tl.constexpr,
-) -> tl.tensor:
-    """`rows` and `columns` broadcast against each other."""
-    offsets, mask = rows.to(tl.int64) * DIM + columns, (rows >= 0) & (columns < DIM)
-    values = tl.load(table + offsets, mask, other=0.0)
-    if static_table is not None:
-        second = tl.load(static_table + offsets, mask, other=0.0)
-        values = values.to(tl.float32) + second.to(tl.float32)
-    return values
-
-
-@triton.jit
-def add_projections(
-    sums: tl.tensor,
-    table: tl.tensor,
-    static_table: tl.tensor,
-    rows: tl.tensor,
-    packed: tl.tensor,
-    slab: tl.tensor,
-    DIM: tl.constexpr,
-    TILE: tl.constexpr,
-) -> tl.tensor:
-    """Add the product of `rows` with a slab of weights, packed as [slab, step, filter, column]."""
-    STEPS: tl.constexpr = (DIM + TILE.columns - 1) // TILE.columns
-    filters, columns = tl.arange(0, TILE.filters), tl.arange(0, TILE.columns)
-    packed += slab.to(tl.int64) * (STEPS * TILE.filters * TILE.columns)
-    places = filters[None, :] * TILE.columns + columns[:, None]
-    for step in range(STEPS):
-        at = step * TILE.columns + columns[None, :]
-        x = operand(load_rows(table, static_table, rows[:, None], at, DIM), TILE.dtype, TILE.tf32)
-        w = tl.load(packed + step * (TILE.filters * TILE.columns) + places)
-        sums = dot(x, w, sums, TILE.tf32)
-    return sums
-
-
-@triton.jit
-def segment_places(segments: tl.tensor, batch: tl.tensor, SEGMENT: tl.constexpr) -> tl.tuple:
-    """Each segment's text and first position.
-
-    All texts' first segments come first, then their second ones, so that padding fills whole tiles.
-    """
-    return segments % batch, segments // batch * SEGMENT

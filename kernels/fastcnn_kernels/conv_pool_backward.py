@@ -15,25 +15,10 @@ import triton.language as tl
 from torch import Tensor
 
 from fastcnn_kernels import tiles
-from fastcnn_kernels.bank import (
-    Bank,
-    find_slab,
-    load_rows,
-    make_bank,
-    pick,
-    segment_places,
-    source_rows,
-    weight_offsets,
-)
-from fastcnn_kernels.runtime import (
-    cdiv,
-    dot,
-    launch,
-    launch_product,
-    narrow,
-    operand,
-    register_limit,
-)
+from fastcnn_kernels.arithmetic import dot, narrow, operand
+from fastcnn_kernels.bank import Bank, find_slab, make_bank, pick, weight_offsets
+from fastcnn_kernels.runtime import cdiv, launch, launch_product, register_limit
+from fastcnn_kernels.texts import load_rows, segment_places, source_rows
 
 _VARYING = ["grad", "windows", "ids", "batch", "length", "rows", "padding_idx"]
 

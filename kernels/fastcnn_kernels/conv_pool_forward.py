@@ -13,29 +13,38 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastcnn_kernels.bank import (
-    Bank,
-    add_projections,
-    find_slab,
-    group_of,
-    make_bank,
-    pick,
-    segment_places,
-    source_rows,
-    weight_offsets,
-)
-from fastcnn_kernels.pooling import (
-    LOWEST_KEY,
+from fastcnn_kernels.arithmetic import dot, narrow, operand
+from fastcnn_kernels.bank import Bank, find_slab, group_of, make_bank, pick, weight_offsets
+from fastcnn_kernels.runtime import cdiv, launch, launch_product
+from fastcnn_kernels.texts import (
+    CHECKED,
     check_ids,
     check_lengths,
     last_windows,
-    make_keys,
-    read_keys,
+    load_rows,
+    segment_places,
+    source_rows,
 )
-from fastcnn_kernels.runtime import CHECKED, cdiv, launch, launch_product, narrow, operand
 from fastcnn_kernels.tiles import Tile, score_tile
 
 _ELEMENTS = 1024  # for each program of the element-wise work
+_LOWEST_KEY = tl.constexpr(-(2**63))
+_INT32_MAX = tl.constexpr(2**31 - 1)
+
+
+@triton.jit
+def _make_keys(scores: tl.tensor, windows: tl.tensor) -> tl.tensor:
+    """Integers ordered as the pooling is: NaN, then the higher score, then the first window."""
+    bits = scores.to(tl.int32, bitcast=True)
+    ordered = tl.where(scores == scores, bits ^ (bits >> 31 & _INT32_MAX), _INT32_MAX)
+    return ordered.to(tl.int64) << 32 | (windows ^ _INT32_MAX).to(tl.int64)
+
+
+@triton.jit
+def _read_keys(keys: tl.tensor) -> tl.tuple:
+    ordered = (keys >> 32).to(tl.int32)
+    scores = (ordered ^ (ordered >> 31 & _INT32_MAX)).to(tl.float32, bitcast=True)
+    return scores, keys.to(tl.int32) ^ _INT32_MAX
 
 
 @triton.jit(do_not_specialize=["ids", "lengths", "batch", "length", "rows"])
@@ -56,7 +65,7 @@ def _prepare(
     STEPS: tl.constexpr = (BANK.dim + TILE.columns - 1) // TILE.columns
     program = tl.program_id(0)
     at = program.to(tl.int64) * ELEMENTS + tl.arange(0, ELEMENTS)
-    tl.store(keys + at, LOWEST_KEY, at < batch.to(tl.int64) * BANK.features)
+    tl.store(keys + at, _LOWEST_KEY, at < batch.to(tl.int64) * BANK.features)
     if ids is not None:
         check_ids(ids, at, batch.to(tl.int64) * length, rows)
     if lengths is not None:
@@ -71,6 +80,30 @@ def _prepare(
         packed += program.to(tl.int64) * (TILE.filters * TILE.columns)
         place = filters[:, None] * TILE.columns + columns[None, :]
         tl.store(packed + place, operand(values, TILE.dtype, TILE.tf32))
+
+
+@triton.jit
+def add_projections(
+    sums: tl.tensor,
+    table: tl.tensor,
+    static_table: tl.tensor,
+    rows: tl.tensor,
+    packed: tl.tensor,
+    slab: tl.tensor,
+    DIM: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    """Add the product of `rows` with a slab of weights, packed as [slab, step, filter, column]."""
+    STEPS: tl.constexpr = (DIM + TILE.columns - 1) // TILE.columns
+    filters, columns = tl.arange(0, TILE.filters), tl.arange(0, TILE.columns)
+    packed += slab.to(tl.int64) * (STEPS * TILE.filters * TILE.columns)
+    places = filters[None, :] * TILE.columns + columns[:, None]
+    for step in range(STEPS):
+        at = step * TILE.columns + columns[None, :]
+        x = operand(load_rows(table, static_table, rows[:, None], at, DIM), TILE.dtype, TILE.tf32)
+        w = tl.load(packed + step * (TILE.filters * TILE.columns) + places)
+        sums = dot(x, w, sums, TILE.tf32)
+    return sums
 
 
 @triton.jit(do_not_specialize=["ids", "lengths", "batch", "length", "rows"])
@@ -119,12 +152,12 @@ def _score(
             scores, table, static_table, found, packed, first_slab + tap, BANK.dim, TILE
         )
 
-    candidates = tl.where(counted[:, None], make_keys(scores, windows[:, None]), LOWEST_KEY)
+    candidates = tl.where(counted[:, None], _make_keys(scores, windows[:, None]), _LOWEST_KEY)
     best = tl.max(tl.reshape(candidates, (TILE.segments, TILE.segment, TILE.filters)), 1)
     owners, _ = segment_places(first_segment + tl.arange(0, TILE.segments), batch, TILE.segment)
     filters = block * TILE.filters + tl.arange(0, TILE.filters)
     keys += owners.to(tl.int64)[:, None] * BANK.features + pick(group, BANK.feature_starts)
-    wanted = (filters < pick(group, BANK.counts))[None, :] & (best != LOWEST_KEY)
+    wanted = (filters < pick(group, BANK.counts))[None, :] & (best != _LOWEST_KEY)
     tl.atomic_max(keys + filters[None, :], best, wanted, sem="relaxed")
 
 
@@ -140,7 +173,7 @@ def _finish(
 ) -> None:
     at = tl.program_id(0).to(tl.int64) * ELEMENTS + tl.arange(0, ELEMENTS)
     inside = at < batch.to(tl.int64) * BANK.features
-    scores, winners = read_keys(tl.load(keys + at, inside, other=0))
+    scores, winners = _read_keys(tl.load(keys + at, inside, other=0))
     if biases is not None:
         feature = (at % BANK.features).to(tl.int32)
         for i in tl.static_range(len(biases)):

@@ -14,19 +14,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastcnn_kernels import conv_pool_forward
-from fastcnn_kernels.bank import (
-    Bank,
-    add_projections,
-    find_slab,
-    group_of,
-    per_width,
-    pick,
-    source_rows,
-    starts,
-)
-from fastcnn_kernels.pooling import check_ids, check_lengths, last_windows
-from fastcnn_kernels.runtime import CHECKED, cdiv, launch, launch_product, narrow
+from fastcnn_kernels.arithmetic import narrow
+from fastcnn_kernels.bank import Bank, find_slab, group_of, per_width, pick, starts
+from fastcnn_kernels.conv_pool_forward import add_projections, plan, prepare
+from fastcnn_kernels.runtime import cdiv, launch, launch_product
+from fastcnn_kernels.texts import CHECKED, check_ids, check_lengths, last_windows, source_rows
 from fastcnn_kernels.tiles import Tile
 
 _MISSING, _CLAIMED = tl.constexpr(-2), tl.constexpr(-1)  # slots of tokens that have no row yet
@@ -200,7 +192,7 @@ def _classify(
 def _plan(
     shapes: tuple[torch.Size, ...], padding: tuple[int, ...], dim: int, tf32: bool
 ) -> tuple[Bank, Tile, Row]:
-    bank, tile = conv_pool_forward.plan(shapes, padding, dim, 4, 1, torch.float32, tf32)
+    bank, tile = plan(shapes, padding, dim, 4, 1, torch.float32, tf32)
     pitches = [cdiv(shape[0], 8) * 8 for shape in shapes]
     sizes = [pitch * shape[2] for pitch, shape in zip(pitches, shapes, strict=True)]
     return bank, tile, Row(per_width(pitches), starts(sizes), sum(sizes))
@@ -238,7 +230,7 @@ def tabulate(
         slots[listed], slots[-1] = numbers.int(), 0
 
     no_keys, no_texts = order.new_empty(0), (None, None, 0, 0, 0)
-    packed = conv_pool_forward.prepare(no_keys, weights, no_texts, bank, tile, table.dtype)
+    packed = prepare(no_keys, weights, no_texts, bank, tile, table.dtype)
     projections = table.new_empty(rows, row.size, dtype=dtype)
     head = (torch.cat(list(biases)), class_weight, class_bias)
     served = Served(projections, *head, tokens, model, slots, table, packed)

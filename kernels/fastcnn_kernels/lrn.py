@@ -17,7 +17,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastcnn_kernels.runtime import INTERPRETED, cdiv, launch, narrow, power
+from fastcnn_kernels.arithmetic import narrow, power
+from fastcnn_kernels.runtime import INTERPRETED, cdiv, launch
 
 _THREADS = 2048 if INTERPRETED else 128  # the interpreter's time goes with the number of programs
 

@@ -7,8 +7,9 @@ memory, which every card since Ampere has, and into half of an H100 multiprocess
 from dataclasses import dataclass
 
 import torch
+import triton.language as tl
 
-from fastcnn_kernels.runtime import TRITON_DTYPES
+_DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +30,7 @@ def _tile(shape: tuple[int, int, int, int, int], dtype: torch.dtype, tf32: bool)
     segments, filters, columns, warps, stages = shape
     tf32 = tf32 and dtype == torch.float32
     # 16 positions are one warp's rows of a tensor-core product, and a fine grain for padding.
-    return Tile(segments, 16, filters, columns, warps, stages, TRITON_DTYPES[dtype], tf32)
+    return Tile(segments, 16, filters, columns, warps, stages, _DTYPES[dtype], tf32)
 
 
 def uses_tensor_cores(dtype: torch.dtype, tf32: bool) -> bool:
