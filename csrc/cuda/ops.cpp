@@ -64,7 +64,7 @@ Filters filters_of(const Tensors& weights, const std::vector<int64_t>& padding) 
     Width& width = filters.widths[filters.size];
     width.weight = read(weight);
     width.count = narrow(weight.size(0));
-    width.taps = narrow(weight.size(1));
+    width.taps = narrow(weight.size(weight.dim() - 2));
     width.left = narrow(padding[2 * filters.size]);
     width.right = narrow(padding[2 * filters.size + 1]);
     width.first_feature = filters.features;

@@ -29,12 +29,12 @@ def _launch_failure() -> str | None:
 def _queue(tensor: Tensor) -> tuple[int, int]:
     """The device and its current stream. Passing them keeps the library free of CUDA PyTorch."""
     device = tensor.get_device()
-    return device, torch.cuda.current_stream(device).cuda_stream
+    return device, torch._C._cuda_getCurrentRawStream(device)  # builds no Stream object
 
 
 def _by_tap(weight: Tensor) -> Tensor:
-    """A view as [F, k, D], in which a warp reads a tap's columns together."""
-    return weight[:, 0] if weight.dim() == 4 else weight.transpose(1, 2)
+    """A view that ends in [k, D], in which a warp reads a tap's columns together."""
+    return weight if weight.dim() == 4 else weight.transpose(1, 2)
 
 
 def _forward(features: Tensor, windows: Tensor, *arguments: Any) -> None:

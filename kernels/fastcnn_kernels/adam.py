@@ -11,8 +11,8 @@ from torch import Tensor
 from fastcnn_kernels.runtime import cdiv, launch
 
 # One 16-byte access per thread and tensor. A thread then holds one row's float64 marks, not all
-# eight rows', which keeps the registers few. Not timed: no GPU has run this kernel.
-_TILE = {"BLOCK_ROWS": 8, "BLOCK_COLUMNS": 64, "num_warps": 4}
+# eight rows', which keeps the registers few.
+_ROWS, _COLUMNS = 8, 64
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -79,4 +79,4 @@ def _adam_rows(
 def adam_rows(tensors: tuple[Tensor, ...], constants: tuple[float, ...]) -> None:
     """Both are in the kernel's order. Row `r` has the gradient `sums[slots[r]]`, or none if -1."""
     rows, width = tensors[0].shape
-    launch(_adam_rows, cdiv(rows, _TILE["BLOCK_ROWS"]), *tensors, rows, *constants, width, **_TILE)
+    launch(_adam_rows, cdiv(rows, _ROWS), *tensors, rows, *constants, width, _ROWS, _COLUMNS)

@@ -13,6 +13,8 @@ from triton.runtime.errors import InterpreterError
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 
 _interpreter_lock = threading.Lock()  # the interpreter keeps the program's index in a global
+_compiled: dict[tuple[Any, ...], Any] = {}
+_parameters: dict[Any, tuple[list[int], list[int]]] = {}
 
 
 def cdiv(count: int, size: int) -> int:
@@ -22,9 +24,37 @@ def cdiv(count: int, size: int) -> int:
 
 def launch(kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
     """Run on the current device and stream. With no programs, the kernel is only compiled."""
-    if not INTERPRETED:
-        kernel.run(*arguments, grid=(programs,), warmup=False, enable_fp_fusion=True, **options)
+    if INTERPRETED:
+        _interpret(kernel, programs, arguments, options)
         return
+    # Triton's own search for the compiled kernel takes the host longer than launching it does.
+    active = driver.active
+    device = active.get_current_device()
+    key = (kernel.fn, device, *variant(kernel, arguments), *options.items())
+    if (compiled := _compiled.get(key)) is None:
+        _compiled[key] = kernel[(programs,)](*arguments, enable_fp_fusion=True, **options)
+    elif programs:
+        compiled[programs, 1, 1](*arguments, stream=active.get_current_stream(device))
+
+
+def variant(kernel: Any, arguments: tuple[Any, ...]) -> list[Any]:
+    """All that Triton compiles for, given that no kernel is specialised on its integers."""
+    if kernel.fn not in _parameters:
+        pointers = [p.num for p in kernel.params if not (p.is_constexpr or p.annotation_type)]
+        _parameters[kernel.fn] = pointers, [p.num for p in kernel.params if p.is_constexpr]
+    pointers, constants = _parameters[kernel.fn]
+    return [_pointee(arguments[i]) for i in pointers] + [arguments[i] for i in constants]
+
+
+def _pointee(argument: Any) -> Any:
+    if type(argument) is tuple:
+        return tuple(map(_pointee, argument))
+    return None if argument is None else (argument.dtype, argument.data_ptr() % 16 == 0)
+
+
+def _interpret(
+    kernel: Any, programs: int, arguments: tuple[Any, ...], options: dict[str, Any]
+) -> None:
     with _interpreter_lock, np.errstate(all="ignore"):
         try:
             kernel[(programs,)](*arguments, **options)

@@ -17,6 +17,7 @@ from unittest import mock
 
 import torch
 import triton
+from fastcnn_kernels import runtime
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
@@ -98,6 +99,28 @@ CASES = {
 }
 
 
+def changes(argument):
+    """What another call could pass in this argument's place."""
+    if type(argument) is int:
+        return [1, 16, 17]
+    if type(argument) is tuple:
+        return [(*argument[:-1], last) for last in changes(argument[-1])]
+    if torch.is_tensor(argument):
+        aligned = empty(2, dtype=argument.dtype)
+        return [aligned, aligned[1:], empty(1, dtype=torch.int8), None]
+    return []
+
+
+def check_variants(function, arguments):
+    """Calls that `runtime.launch` sends to one compiled kernel must be alike to Triton too."""
+    bind, seen = function.device_caches[0][-1], {}
+    for i, argument in enumerate(arguments):
+        for changed in [argument, *changes(argument)]:
+            call = (*arguments[:i], changed, *arguments[i + 1 :])
+            ours, theirs = tuple(runtime.variant(function, call)), bind(*call)[1]
+            assert seen.setdefault(ours, theirs) == theirs, f"{function}: {function.arg_names[i]}"
+
+
 def pretend_gpu(capability):
     """Make launches compile for this capability and not run. Returns the kernels, as they come."""
     driver = mock.Mock()
@@ -109,6 +132,8 @@ def pretend_gpu(capability):
     def compile_only(function, *arguments, warmup, **options):
         kernel = run(function, *arguments, warmup=True, **options)
         kernels[kernel.hash] = kernel
+        check_variants(function, arguments)
+        return mock.MagicMock()
 
     JITFunction.run = compile_only
     return kernels
