@@ -1,7 +1,7 @@
 """Texts in, labels out, by scikit-learn's conventions."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,19 +10,25 @@ import torch
 from numpy.typing import NDArray
 
 from fastcnn.pipeline import storage
+from fastcnn.pipeline.device import choose_device
 from fastcnn.pipeline.explain import Explanation, explain
 from fastcnn.pipeline.export import export_onnx
 from fastcnn.pipeline.labels import INDICATOR, SETS, Label, as_list
-from fastcnn.pipeline.model import Model
+from fastcnn.pipeline.model import Model, worker_count
 from fastcnn.text.files import StrPath
 from fastcnn.text.segmenters import Cut
-from fastcnn.training.cluster import Cluster, choose_device
-from fastcnn.training.fit import fit, read_examples
-from fastcnn.training.loop import Session
+from fastcnn.training.cluster import Cluster
+from fastcnn.training.examples import read_examples
+from fastcnn.training.fit import fit
 from fastcnn.training.metrics import Report
 from fastcnn.training.recipe import SETTINGS, check_names, given_settings
+from fastcnn.training.session import Session
 
 _OWN_PARAMETERS = ("preset", "device", "workers", "verbose")
+
+
+def _joined(batches: list[NDArray[Any]]) -> NDArray[Any]:
+    return batches[0] if len(batches) == 1 else np.concatenate(batches)
 
 
 class NotFittedError(ValueError, AttributeError):
@@ -80,7 +86,7 @@ class Classifier:
         session = Session(
             device,
             Cluster.join(device) if distributed else Cluster(),
-            self._worker_count(),
+            worker_count(self.workers),
             (lambda message: print(message, file=sys.stderr)) if self.verbose else None,
             None if tensorboard is None else Path(tensorboard),
             None if checkpoint is None else Path(checkpoint),
@@ -96,12 +102,12 @@ class Classifier:
         if labels.form == SETS:
             return [row for logits in batches for row in labels.decide(logits)]
         if labels.form == INDICATOR:
-            return np.concatenate([labels.chosen(logits) for logits in batches]).astype(int)
-        return labels.array[np.concatenate([logits.argmax(1) for logits in batches])]
+            return _joined([labels.chosen(logits) for logits in batches]).astype(int)
+        return labels.array[_joined([logits.argmax(1) for logits in batches])]
 
     def predict_logits(self, texts: Iterable[str]) -> NDArray[np.float32]:
         """[texts, classes], in the order of `classes_`."""
-        return np.concatenate(list(self._logits(texts)))
+        return _joined(list(self._logits(texts)))
 
     def predict_proba(self, texts: Iterable[str]) -> NDArray[np.float32]:
         """[texts, classes], in the order of `classes_`."""
@@ -113,8 +119,8 @@ class Classifier:
 
     def evaluate(self, texts: Iterable[str], labels: Any, report: Report | None = None) -> Report:
         """Accuracy, F1 and the rest. Pass the last `report` to add a further batch to it."""
-        examples, _, _ = read_examples(texts, labels)
         known = self.fitted.labels
+        examples, _, _ = read_examples(texts, labels, known.form)
         report = report or Report(known)
         predicted = (row for logits in self._logits(examples.texts) for row in known.decide(logits))
         report.add(examples.labels, predicted)
@@ -148,13 +154,8 @@ class Classifier:
         """The step, epoch, losses and dev accuracy at each check."""
         return self.fitted.history
 
-    def _logits(self, texts: Iterable[str]) -> Iterator[NDArray[np.float32]]:
-        return self.fitted.logits(as_list(texts, "texts"), self._worker_count())
-
-    def _worker_count(self) -> int:
-        if self.workers is not None and self.workers < 1:
-            raise ValueError(f"workers must be at least 1, not {self.workers}")
-        return self.workers or torch.get_num_threads()
+    def _logits(self, texts: Iterable[str]) -> Iterable[NDArray[np.float32]]:
+        return self.fitted.logits(as_list(texts, "texts"), self.workers)
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         return {name: getattr(self, name) for name in (*_OWN_PARAMETERS, *SETTINGS)}

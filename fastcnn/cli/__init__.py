@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import gc
 import io
 import os
 import sys
@@ -13,7 +14,7 @@ import torch
 
 import fastcnn
 from fastcnn.cli import demo, evaluate, explain, export, info, predict, train
-from fastcnn.cli.shared import say
+from fastcnn.cli.output import say
 
 _COMMANDS = (train, evaluate, predict, explain, export, info, demo)
 
@@ -70,4 +71,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         say(f"fastcnn: error: {message}")
         return 1
+    if argv is None and "triton" not in sys.modules:  # Triton would report its objects as leaks
+        gc.freeze()  # the process is about to end, and collecting torch takes half a second
     return 0

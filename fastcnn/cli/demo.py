@@ -16,7 +16,8 @@ from fastcnn.classifier import Classifier
 from fastcnn.text.dataset import read_training_file
 from fastcnn.text.tokenizer import Tokenizer
 from fastcnn.text.vocabulary import Corpus
-from fastcnn.training.recipe import PRESETS, Recipe
+from fastcnn.training.presets import PRESETS
+from fastcnn.training.recipe import Recipe
 
 SAMPLE = Path(fastcnn.__file__).parent / "data" / "sample.tsv"
 _NEW_TEXTS = (

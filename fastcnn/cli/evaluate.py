@@ -3,34 +3,39 @@
 import argparse
 from pathlib import Path
 
-from fastcnn.cli import shared
-from fastcnn.text.dataset import find_files
+from fastcnn.cli import inputs, options, output
+from fastcnn.text.dataset import file_for
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    shared.add_model_arguments(parser)
+    options.add_model_arguments(parser)
     parser.add_argument("data", metavar="DATA", help="a file, or a folder that has a test file")
     parser.add_argument("--json", action="store_true", help="print JSON in place of tables")
     parser.add_argument("--plots", type=Path, metavar="DIR", help="draw pictures into this folder")
     parser.add_argument("--font", metavar="FILE", help="a font for the labels in the pictures")
-    shared.add_read_arguments(parser)
+    options.add_read_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if arguments.font and not arguments.plots:
+        raise ValueError("--font is for the pictures; pass --plots too")
     if arguments.plots:
         from fastcnn.training import plots  # first, so that a missing matplotlib fails at once
-    classifier, path = shared.load_model(arguments), arguments.data
-    if Path(path).is_dir() and (path := find_files(path).get("test")) is None:
+    classifier, path = options.load_model(arguments), arguments.data
+    if Path(path).is_dir() and (path := file_for("test", path)) is None:
         raise ValueError(f"{arguments.data} has no test file; name the file instead")
-    report = shared.evaluate_file(classifier, path, shared.read_options(arguments))
-    print(shared.json_line(report.to_dict()) if arguments.json else report)
+    source, names = classifier.fitted.source, inputs.labels_by_name(classifier)
+    reader = source.reader(path, options.read_options(arguments), names)
+    output.say(str(reader))
+    report = inputs.evaluate_rows(classifier, source.named(reader))
+    print(output.json_line(report.to_dict()) if arguments.json else report)
     if arguments.plots:
         arguments.plots.mkdir(parents=True, exist_ok=True)
         name = "f1.png" if report.confusion_matrix() is None else "confusion.png"
         classes, curves = arguments.plots / name, arguments.plots / "curves.png"
         if not plots.plot_classes(report, classes, arguments.font):
-            shared.say(
+            output.say(
                 "No installed font has the labels' characters, so they are in pinyin (--font)"
             )
         plots.plot_history(classifier.history_, curves)
-        shared.say(f"Drew {classes} and {curves}")
+        output.say(f"Drew {classes} and {curves}")

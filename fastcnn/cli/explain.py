@@ -4,15 +4,17 @@ import argparse
 import dataclasses
 import sys
 
-from fastcnn.cli import shared
+from fastcnn.cli import inputs, options, output
 from fastcnn.pipeline.explain import Explanation
 from fastcnn.training.metrics import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    shared.add_input_arguments(parser)
+    options.add_input_arguments(parser)
     parser.add_argument("--label", help="explain this label, not the likeliest")
-    parser.add_argument("--top", type=shared.positive, default=8, help="phrases shown (default: 8)")
+    parser.add_argument(
+        "--top", type=options.positive, default=8, help="phrases shown (default: 8)"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON Lines, with every phrase")
 
 
@@ -32,14 +34,14 @@ def describe(text: str, explanation: Explanation, top: int) -> str:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    classifier = shared.load_model(arguments)
-    label = shared.labels_by_name(classifier).get(arguments.label, arguments.label)
-    for texts in shared.input_batches(arguments, classifier):
+    classifier = options.load_model(arguments)
+    label = inputs.labels_by_name(classifier).get(arguments.label, arguments.label)
+    for texts in inputs.input_batches(arguments, classifier):
         for text in texts:
             (explanation,) = classifier.explain([text], label)
             if arguments.json:
                 record = {"text": text, **dataclasses.asdict(explanation)}
-                print(shared.json_line(record))
+                print(output.json_line(record))
             else:
                 print(describe(text, explanation, arguments.top), end="\n\n")
         sys.stdout.flush()

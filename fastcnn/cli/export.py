@@ -2,14 +2,14 @@
 
 import argparse
 
-from fastcnn.cli import shared
+from fastcnn.cli import options, output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    shared.add_model_arguments(parser)
+    options.add_model_arguments(parser)
     parser.add_argument("--out", required=True, metavar="DIR", help="the folder for the two files")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    paths = shared.load_model(arguments).export(arguments.out)
-    shared.say(f"Wrote {' and '.join(map(str, paths))}")
+    paths = options.load_model(arguments).export(arguments.out)
+    output.say(f"Wrote {' and '.join(map(str, paths))}")

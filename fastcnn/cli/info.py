@@ -1,7 +1,6 @@
 """Show versions, each backend, and why one is unavailable."""
 
 import argparse
-import importlib
 import platform
 from importlib import metadata
 
@@ -9,6 +8,7 @@ import torch
 
 import fastcnn
 from fastcnn import backends
+from fastcnn.text.lexicon import extension_failure
 
 _PACKAGES = ("triton", "numpy", "jieba", "pypinyin", "safetensors")
 _EXTRAS = {
@@ -26,14 +26,6 @@ def _version(package: str, missing: str = "not installed") -> str:
         return missing
 
 
-def _text_encoder() -> str:
-    try:
-        importlib.import_module("fastcnn._text")
-    except ImportError as error:
-        return f"slow Python version ({error}); install a C++ compiler and reinstall fastcnn"
-    return "compiled"
-
-
 def run(arguments: argparse.Namespace) -> None:
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
     sections = {
@@ -44,7 +36,7 @@ def run(arguments: argparse.Namespace) -> None:
             **{package: _version(package) for package in _PACKAGES},
         },
         "Machine": {"system": platform.platform(), "gpus": ", ".join(gpus) or "none"},
-        "Backends": {**backends.describe(), "text encoder": _text_encoder()},
+        "Backends": {**backends.describe(), "text encoder": extension_failure() or "compiled"},
         "Optional": {
             package: _version(package, f"not installed: pip install 'fastcnn[{extra}]'")
             for extra, package in _EXTRAS.items()

@@ -10,16 +10,21 @@ import numpy as np
 import torch
 
 from fastcnn.classifier import Classifier
-from fastcnn.cli import shared
-from fastcnn.text.layout import is_number
+from fastcnn.cli import inputs, options, output
+from fastcnn.text.columns import is_number
 
+_FEW_TEXTS = 200  # the network answers this many sooner than its table can be built
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    shared.add_input_arguments(parser)
-    parser.add_argument("--top-k", type=shared.positive, metavar="K", help="the K likeliest labels")
-    parser.add_argument("--output-format", choices=["csv", "jsonl"], default="csv")
+    options.add_input_arguments(parser)
+    parser.add_argument(
+        "--top-k", type=options.positive, metavar="K", help="the K likeliest labels"
+    )
+    parser.add_argument(
+        "--output-format", choices=["csv", "jsonl"], default="csv", help="(default: csv)"
+    )
 
 
 def spreadsheet_text(value: object) -> str:
@@ -47,21 +52,21 @@ def _ranked(classifier: Classifier, texts: list[str], top_k: int | None) -> Iter
 
 
 def run(arguments: argparse.Namespace) -> None:
-    classifier = shared.load_model(arguments)
+    classifier = options.load_model(arguments)
     classes = classifier.fitted.labels.classes
     top_k = arguments.top_k and min(arguments.top_k, len(classes))
     is_set = top_k is None and classifier.fitted.labels.is_multi
     is_single = arguments.top_k is None and not is_set
-    batches = shared.input_batches(arguments, classifier)
+    batches = inputs.input_batches(arguments, classifier)
     cells = {label: spreadsheet_text(label) for label in classes}
 
     def json_line(text: str, labels: list[Any], scores: list[float]) -> str:
         if is_single:
-            return shared.json_line({"text": text, "label": labels[0], "probability": scores[0]})
-        return shared.json_line({"text": text, "labels": labels, "probabilities": scores})
+            return output.json_line({"text": text, "label": labels[0], "probability": scores[0]})
+        return output.json_line({"text": text, "labels": labels, "probabilities": scores})
 
     def csv_row(text: str, labels: list[Any], scores: list[float]) -> list[Any]:
-        row: list[Any] = [spreadsheet_text(text).replace("\r", " ")]
+        row: list[Any] = [spreadsheet_text(text).replace("\r", " ").replace("\0", " ")]
         if is_set:
             return [*row, spreadsheet_text("|".join(map(str, labels))), "|".join(map(str, scores))]
         for label, score in zip(labels, scores, strict=True):
@@ -73,7 +78,10 @@ def run(arguments: argparse.Namespace) -> None:
         ranks = ["", *(f"_{rank}" for rank in range(2, (top_k or 1) + 1))]
         names = [name + rank for rank in ranks for name in ("label", "probability")]
         writer.writerow(["text", *(("labels", "probabilities") if is_set else names)])
+    seen = 0
     for texts in batches:
+        seen += len(texts)
+        classifier.fitted.tabulates = seen > _FEW_TEXTS
         results = _ranked(classifier, texts, top_k)
         if arguments.output_format == "csv":
             writer.writerows([csv_row(*result) for result in results])

@@ -5,18 +5,20 @@ import functools
 import os
 import tempfile
 import time
-from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from torch import distributed
 
 from fastcnn.classifier import Classifier
-from fastcnn.cli import shared
+from fastcnn.cli import inputs, options, output
 from fastcnn.pipeline.storage import holds_model
-from fastcnn.text.dataset import find_files, label_set, read_training_file
+from fastcnn.text.dataset import Source, distinct_labels, find_files, read_training_file
+from fastcnn.text.reader import Row
 from fastcnn.training import checkpoint
-from fastcnn.training.recipe import PRESETS, SETTINGS, Kind, given_settings
+from fastcnn.training.presets import PRESETS
+from fastcnn.training.recipe import SETTINGS, Kind, given_settings
 
 
 def _parse(kind: Kind, text: str) -> Any:
@@ -38,14 +40,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--preset", choices=list(PRESETS), help="a published network and recipe")
     add("--tensorboard", metavar="DIR", help="write TensorBoard logs there")
     add("--quiet", action="store_true", help="show no progress")
-    shared.add_machine_arguments(parser)
-    shared.add_read_arguments(parser)
+    options.add_machine_arguments(parser)
+    options.add_read_arguments(parser)
     group = parser.add_argument_group("settings", "chosen from the data or the preset if not given")
     for name, setting in SETTINGS.items():
         kind = setting["kind"]
         group.add_argument(
             f"--{name.replace('_', '-')}",
-            type=shared.tokenizer_option
+            type=options.tokenizer_option
             if name == "tokenizer"
             else functools.partial(_parse, kind),
             metavar="X",
@@ -65,35 +67,43 @@ def _check_out(arguments: argparse.Namespace, state: Path) -> None:
         raise OSError(error.errno, error.strerror, str(out)) from None
 
 
+def _read_splits(
+    arguments: argparse.Namespace, say: Callable[[str], None]
+) -> tuple[dict[str, list[Row]], Source]:
+    """Every file's rows by role, so that a bad row is found before the training."""
+    reading = options.read_options(arguments)
+    files = find_files(arguments.data, dev=arguments.dev, test=arguments.test)
+    train, source = read_training_file(files.pop("train"), reading, arguments.classes, say)
+    splits, labels = {"train": train}, distinct_labels(train)
+    for role, path in files.items():
+        reader = source.reader(path, reading, labels)
+        splits[role] = list(source.named(reader))
+        say(f"{reader}; {len(splits[role]):,} rows")
+    return splits, source
+
+
+def _texts_and_labels(rows: list[Row]) -> tuple[list[str], list[Any]]:
+    return [row.text for row in rows], [row.label for row in rows]
+
+
 def run(arguments: argparse.Namespace) -> None:
     started = time.perf_counter()
     is_shared = "TORCHELASTIC_RUN_ID" in os.environ  # set by torchrun
     is_first = not is_shared or os.environ["RANK"] == "0"
-    say = shared.say if is_first and not arguments.quiet else lambda message: None
+    say = output.say if is_first and not arguments.quiet else lambda message: None
     settings = {name: getattr(arguments, name) for name in SETTINGS}
     given_settings(arguments.preset, settings)
     state = arguments.out / checkpoint.FILE_NAME
     if is_first:
         _check_out(arguments, state)
 
-    options, files = shared.read_options(arguments), find_files(arguments.data)
-    files |= {role: path for role in ("dev", "test") if (path := getattr(arguments, role))}
-    rows, source = read_training_file(files["train"], options, arguments.classes, say)
-    labels, dev = label_set(rows), None
-    if "dev" in files:
-        reader = source.reader(files["dev"], options, labels)
-        dev_rows = list(source.named(reader))
-        say(f"{reader}; {len(dev_rows):,} rows")
-        dev = [row.text for row in dev_rows], [row.label for row in dev_rows]
-    if "test" in files:
-        deque(source.reader(files["test"], options, labels), maxlen=0)  # finds bad rows now
-
+    splits, source = _read_splits(arguments, say)
+    dev = _texts_and_labels(splits["dev"]) if "dev" in splits else None
     machine = {"device": arguments.device, "workers": arguments.workers}
     classifier = Classifier(arguments.preset, verbose=not arguments.quiet, **machine, **settings)
     try:
         classifier.fit(
-            [row.text for row in rows],
-            [row.label for row in rows],
+            *_texts_and_labels(splits["train"]),
             dev=dev,
             checkpoint=state,
             resume=arguments.resume,
@@ -109,5 +119,5 @@ def run(arguments: argparse.Namespace) -> None:
     classifier.save(arguments.out)
     state.unlink(missing_ok=True)
     say(f"Saved the model to {arguments.out} after {time.perf_counter() - started:.1f} s")
-    if "test" in files:
-        print(f"Test: {shared.evaluate_file(classifier, files['test'], options)}")
+    if "test" in splits:
+        print(f"Test: {inputs.evaluate_rows(classifier, splits['test'])}")

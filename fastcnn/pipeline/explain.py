@@ -51,7 +51,7 @@ def explain(model: Model, texts: Sequence[str], label: Label | None = None) -> l
     reaches = [(c.kernel_size[0], c.padding[0]) for c in convs for _ in range(c.out_channels)]
     explanations = []
     for rows, ids in model.batches(texts):
-        features, starts = network.winning_windows(ids)
+        features, starts = network.winning_windows(ids.to(model.device))
         logits = network.fc(features)
         probabilities = model.probabilities(logits)
         for row, text in enumerate(texts[rows]):

@@ -7,12 +7,14 @@ import logging
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fastcnn.pipeline.model import Model
-from fastcnn.pipeline.storage import describe_text, json_bytes, write_atomically
+from fastcnn.pipeline.storage import describe_text
+from fastcnn.pipeline.writing import json_bytes, write_atomically
 from fastcnn.text.files import StrPath
 from fastcnn.text.lexicon import PAD, UNKNOWN
 from fastcnn.text.vocabulary import Vocabulary
@@ -28,9 +30,11 @@ class _Graph(nn.Module):
         self.probabilities = model.probabilities
 
     def forward(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        width = torch.sym_min(ids.shape[1] + self.margin, self.max_length)
+        width: Any = self.max_length
+        if self.margin < self.max_length:
+            width = torch.sym_min(ids.shape[1] + self.margin, self.max_length)
         padded = nn.functional.pad(ids, (0, self.margin), value=PAD)
-        logits = self.network(padded[:, : width if self.margin < self.max_length else self.margin])
+        logits = self.network(padded[:, :width])
         return logits, self.probabilities(logits)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastcnn.text.vocabulary import Ragged
+from fastcnn.text.ragged import Ragged
 
 Label = str | int | float | bool
 
@@ -36,13 +36,16 @@ def _plain(label: Any) -> Label:
     return label
 
 
-def label_set(row: Any) -> list[Label]:
+def _label_list(row: Any) -> list[Label]:
     """The labels of one text, whether it came with one or with a collection."""
     return list(dict.fromkeys(map(_plain, row if isinstance(row, _COLLECTIONS) else [row])))
 
 
-def label_rows(labels: Any) -> tuple[list[list[Label]], str, int]:
-    """Each text's labels, the form they came in, and the width of an indicator matrix."""
+def label_rows(labels: Any, form: str | None = None) -> tuple[list[list[Label]], str, int]:
+    """Each text's labels, the form they came in, and the width of an indicator matrix.
+
+    `form` is that of the training labels. It settles whether [[0, 1]] is a matrix or two labels.
+    """
     if hasattr(labels, "toarray"):
         labels = labels.toarray()
     if getattr(labels, "ndim", 1) == 2:
@@ -58,12 +61,15 @@ def label_rows(labels: Any) -> tuple[list[list[Label]], str, int]:
         lone = {label: [label] for label in set(rows)}
         return [lone[label] for label in rows], SINGLE, 0
     is_multi = any(isinstance(row, _COLLECTIONS) for row in rows)
-    sets = [label_set(row) for row in rows]
-    # [[0, 1, 0], [1, 0, 1]] repeats values, which lists of labels would not.
-    if is_multi and all(isinstance(row, list | tuple | np.ndarray) for row in rows):
+    sets = [_label_list(row) for row in rows]
+    # As lists of labels, equally long rows of 0 and 1 would repeat a label or all be the same.
+    if (
+        is_multi
+        and form != SETS
+        and all(isinstance(row, list | tuple | np.ndarray) for row in rows)
+    ):
         is_binary = all(set(found) <= {0, 1} for found in sets)
-        repeats = any(len(found) < len(row) for found, row in zip(sets, rows, strict=True))
-        if is_binary and repeats and len(set(map(len, rows))) == 1:
+        if is_binary and len(set(map(len, rows))) == 1 and len(rows[0]) > 1:
             return label_rows(np.array(rows))
     return sets, SETS if is_multi else SINGLE, 0
 

@@ -1,6 +1,6 @@
 """A trained network with everything that turns a text into a label."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -16,7 +16,8 @@ from fastcnn.modules.textcnn import TextCNN
 from fastcnn.pipeline.labels import Labels
 from fastcnn.text.alphabet import CharEncoder
 from fastcnn.text.dataset import Source
-from fastcnn.text.vocabulary import Ragged, Vocabulary
+from fastcnn.text.ragged import Ragged
+from fastcnn.text.vocabulary import Vocabulary
 
 TEXTCNN = "textcnn"
 _CHARACTER_FAMILIES: dict[str, dict[str, Any]] = {
@@ -74,6 +75,13 @@ def padded_batches(texts: Ragged, max_length: int, margin: int) -> Iterator[tupl
         yield rows, torch.from_numpy(batch.padded(max_length, margin))
 
 
+def worker_count(workers: int | None) -> int:
+    """How many processes may segment texts: by default, as many as torch has threads."""
+    if workers is not None and workers < 1:
+        raise ValueError(f"workers must be at least 1, not {workers}")
+    return workers or torch.get_num_threads()
+
+
 @dataclass
 class Model:
     encoder: Vocabulary | CharEncoder
@@ -85,6 +93,7 @@ class Model:
     history: list[dict[str, float]]
     source: Source = field(default_factory=Source)
     device: torch.device = field(default=torch.device("cpu"))
+    tabulates: bool = True  # off, it answers its first text sooner and each further one later
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_frozen"}
@@ -94,6 +103,10 @@ class Model:
         return padding_margin(self.architecture)
 
     @cached_property
+    def _on_cpu(self) -> bool:
+        return self.device.type == "cpu"
+
+    @cached_property
     def _frozen(self) -> Callable[[Tensor], Tensor]:
         counts = self.encoder.commonness() if isinstance(self.encoder, Vocabulary) else None
         return freeze(
@@ -101,7 +114,7 @@ class Model:
         )
 
     def batches(self, texts: Sequence[str], workers: int = 1) -> Iterator[tuple[slice, Tensor]]:
-        """Consecutive rows of `texts`, with their ids on the network's device."""
+        """Consecutive rows of `texts`, with their ids."""
         for start in range(0, len(texts), _TEXTS_PER_CHUNK):
             chunk = texts[start : start + _TEXTS_PER_CHUNK]
             if isinstance(self.encoder, Vocabulary):
@@ -110,14 +123,23 @@ class Model:
                 encoded = encode_characters(self.encoder, chunk)
             for rows, ids in padded_batches(encoded, self.max_length, self.margin):
                 first = start + rows.start
-                yield slice(first, first + ids.shape[0]), ids.to(self.device)
+                yield slice(first, first + ids.shape[0]), ids
 
-    def logits(self, texts: Sequence[str], workers: int = 1) -> Iterator[NDArray[np.float32]]:
+    def logits(self, texts: Sequence[str], workers: int | None) -> Iterable[NDArray[np.float32]]:
         """The logits of `texts`, a batch at a time and at least once."""
+        if len(texts) == 1 and isinstance(self.encoder, Vocabulary):
+            # Batching would cost more than the network does on one short text.
+            ids = self.encoder.encode_one(texts[0], self.max_length, self.margin)
+            return (self._run(torch.from_numpy(ids)),)
         if not texts:
-            yield np.empty((0, len(self.labels.classes)), np.float32)
-        for _, ids in self.batches(texts, workers):
-            yield self._frozen(ids).cpu().numpy()
+            return (np.empty((0, len(self.labels.classes)), np.float32),)
+        return (self._run(ids) for _, ids in self.batches(texts, worker_count(workers)))
+
+    def _run(self, ids: Tensor) -> NDArray[np.float32]:
+        network = self._frozen if self.tabulates else self.network
+        if self._on_cpu:
+            return network(ids).numpy()
+        return network(ids.to(self.device)).cpu().numpy()
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.sigmoid() if self.labels.is_multi else logits.softmax(1)

@@ -4,13 +4,11 @@ model.json names the weights file by its checksum and is replaced last, in one s
 holds the old model or the new one at every instant.
 """
 
-import contextlib
 import dataclasses
 import hashlib
 import json
-import os
 import re
-import uuid
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +19,7 @@ import torch
 import fastcnn
 from fastcnn.pipeline.labels import Labels
 from fastcnn.pipeline.model import Model, build_network
+from fastcnn.pipeline.writing import json_bytes, remove_partial_files, write_atomically
 from fastcnn.text.alphabet import CharEncoder
 from fastcnn.text.dataset import Source
 from fastcnn.text.files import StrPath
@@ -36,27 +35,11 @@ _WEIGHTS = re.compile(r"weights-[0-9a-f]{16}\.safetensors")
 _PAIRS = "vocabulary.pairs"
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        with open(temporary, "xb") as stream:
-            stream.write(data)
-            stream.flush()
-            os.fsync(stream.fileno())
-        os.replace(temporary, path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
-    finally:
-        with contextlib.suppress(OSError):
-            temporary.unlink()
-
-
-def json_bytes(value: Any) -> bytes:
-    return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace")
-
-
-def _weights_name(data: bytes) -> str:
-    return f"weights-{hashlib.sha256(data).hexdigest()[:16]}.safetensors"
+def _weights_name(blocks: Iterable[bytes]) -> str:
+    digest = hashlib.sha256()
+    for block in blocks:
+        digest.update(block)
+    return f"weights-{digest.hexdigest()[:16]}.safetensors"
 
 
 def holds_model(folder: StrPath) -> bool:
@@ -94,7 +77,7 @@ def save(model: Model, folder: StrPath) -> None:
     if isinstance(model.encoder, Vocabulary):
         tensors[_PAIRS] = torch.from_numpy(model.encoder.pairs)
     weights = safetensors.torch.save(tensors)
-    name = _weights_name(weights)
+    name = _weights_name([weights])
     manifest = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
@@ -110,11 +93,9 @@ def save(model: Model, folder: StrPath) -> None:
     }
     write_atomically(folder / name, weights)
     write_atomically(folder / MANIFEST, json_bytes(manifest))
+    remove_partial_files(folder)
     for path in folder.iterdir():
-        is_leftover = path.name.endswith(".partial") and path.name.startswith(
-            (".weights-", f".{MANIFEST}", ".checkpoint.")
-        )
-        if is_leftover or (_WEIGHTS.fullmatch(path.name) and path.name != name):
+        if _WEIGHTS.fullmatch(path.name) and path.name != name:
             path.unlink(missing_ok=True)
 
 
@@ -143,7 +124,7 @@ def load(folder: StrPath, cut: Cut | None = None) -> Model:
     manifest = _read_manifest(folder)
     text = manifest.get("text")
     is_custom = isinstance(text, dict) and text.get("tokenizer") == CUSTOM
-    if is_custom and cut is None:
+    if is_custom and not callable(cut):
         raise ValueError(
             f"{folder} was trained with a tokenizer function, and code is never saved; pass it "
             "again, as fastcnn.load(path, tokenizer=...) or --tokenizer module:function"
@@ -162,10 +143,11 @@ def _assemble(folder: Path, manifest: dict[str, Any], cut: Cut | None) -> Model:
     name, text = manifest["weights"], manifest["text"]
     if not _WEIGHTS.fullmatch(name) or not (folder / name).is_file():
         raise ValueError(f"{name} is missing")
-    weights = (folder / name).read_bytes()
-    if _weights_name(weights) != name:
-        raise ValueError(f"{name} is cut short or altered")
-    tensors = safetensors.torch.load(weights)
+    with open(folder / name, "rb") as stream:
+        if _weights_name(iter(lambda: stream.read(1 << 16), b"")) != name:
+            raise ValueError(f"{name} is cut short or altered")
+    # These map the file, so the model keeps only copies of them.
+    tensors = safetensors.torch.load_file(folder / name)
 
     architecture, labels = manifest["network"], Labels(**manifest["labels"])
     encoder: Vocabulary | CharEncoder
@@ -173,7 +155,7 @@ def _assemble(folder: Path, manifest: dict[str, Any], cut: Cut | None) -> Model:
         encoder = CharEncoder(**text["characters"])
     else:
         tokenizer = Tokenizer(text["tokenizer"], text["stop_words"], text["dictionary"], cut)
-        encoder = Vocabulary(tokenizer, text["tokens"], tensors.pop(_PAIRS).numpy())
+        encoder = Vocabulary(tokenizer, text["tokens"], tensors.pop(_PAIRS).numpy().copy())
         if len(encoder) != architecture["vocab_size"]:
             raise ValueError("its vocabulary does not fit its weights")
     if len(labels.classes) != architecture["num_classes"]:

@@ -1,18 +1,21 @@
 """A labelled data set: one file, or a folder of train, dev, test and class files."""
 
 import re
+import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fastcnn.text.files import STDIN, StrPath, entries, read_lines
+from fastcnn.text.columns import LABEL_NAMES, plain_name
+from fastcnn.text.files import STDIN, StrPath, data_suffix, entries, read_lines
 from fastcnn.text.layout import Layout, ReadOptions
-from fastcnn.text.reader import Reader, Row, data_suffix
+from fastcnn.text.reader import Reader, Row
 
 _ROLES = {"train": "train|training", "dev": "dev|val|valid|validation", "test": "test"}
 _ID = re.compile(r"\d{1,9}(\.0+)?")
 _CLASS_FILES = ("class.txt", "classes.txt")
+_CLASS_HEADERS = LABEL_NAMES | {"name", "names", "名称"}
 _NOT_DATA = (".md", ".pkl", ".npz", ".npy", ".py", ".zip", ".bin", ".ckpt", ".pt", ".xlsx")
 
 
@@ -44,36 +47,46 @@ class Source:
                 yield Row(line, text, [names.get(one, one) for one in label])
 
 
-def label_set(rows: Iterable[Row]) -> set[str]:
+def distinct_labels(rows: Iterable[Row]) -> set[str]:
     return {label for row in rows for label in row.labels}
 
 
-def find_files(data: StrPath) -> dict[str, StrPath]:
-    """The files of a data set by role: "train", and "dev" and "test" where they exist."""
-    if data == STDIN or not Path(data).is_dir():
-        return {"train": data}
-    files = [
+def _data_files(folder: StrPath) -> list[Path]:
+    return [
         path
-        for path in sorted(Path(data).iterdir())
+        for path in sorted(Path(folder).iterdir())
         if path.is_file()
         and path.name.lower() not in _CLASS_FILES
         and not path.name.lower().startswith((".", "readme", "license"))
         and data_suffix(path) not in _NOT_DATA
     ]
-    if len(files) == 1:
-        return {"train": files[0]}
-    found: dict[str, StrPath] = {}
-    for role, words in _ROLES.items():
-        # train.csv is meant, rather than train_large.csv, where both exist.
-        for edge in (r"\.", r"[\W_]"):
-            pattern = re.compile(rf"(^|{edge})({words})({edge}|$)", re.IGNORECASE)
-            if matches := [path for path in files if pattern.search(path.name)]:
-                break
+
+
+def file_for(role: str, folder: StrPath) -> Path | None:
+    """The file of `folder` that is named for the role "train", "dev" or "test"."""
+    files = _data_files(folder)
+    # train.csv is meant, rather than train_large.csv, where both exist.
+    for edge in (r"\.", r"[\W_]"):
+        pattern = re.compile(rf"(^|{edge})({_ROLES[role]})({edge}|$)", re.IGNORECASE)
+        matches = [path for path in files if pattern.search(path.name)]
         if len(matches) > 1:
             names = ", ".join(path.name for path in matches)
-            raise ValueError(f"{data} has several {role} files ({names}); name the files instead")
+            raise ValueError(f"{folder} has several {role} files ({names}); name the file instead")
         if matches:
-            found[role] = matches[0]
+            return matches[0]
+    return None
+
+
+def find_files(data: StrPath, **named: StrPath | None) -> dict[str, StrPath]:
+    """The files of a data set by role: "train", and "dev" and "test" where `named` or found."""
+    found = {role: path for role, path in named.items() if path}
+    if data == STDIN or not Path(data).is_dir():
+        return {"train": data, **found}
+    if len(files := _data_files(data)) == 1:
+        return {"train": files[0], **found}
+    for role in _ROLES:
+        if role not in found and (path := file_for(role, data)):
+            found[role] = path
     if "train" not in found:
         raise ValueError(f"{data} has no file named like train.txt; name the file instead")
     return found
@@ -81,9 +94,11 @@ def find_files(data: StrPath) -> dict[str, StrPath]:
 
 def _class_names(path: Path, ids: set[str], encoding: str | None) -> dict[str, str]:
     """Line n of the class file names id n, counted from 0 or from 1 as the ids show."""
-    if not all(map(_ID.fullmatch, ids)):
-        raise ValueError(f"{path} names classes by number, but the labels are not numbers")
-    names = entries(read_lines(path, encoding))
+    if others := sorted(label for label in ids if not _ID.fullmatch(label)):
+        raise ValueError(f"{path} names classes by number, but {others[0]!r} is not a number")
+    names = [name for name in entries(read_lines(path, encoding)) if not name.startswith("# ")]
+    if len(names) == len(ids) + 1 and plain_name(names[0]) in _CLASS_HEADERS:
+        del names[0]
     if len(set(names)) < len(names):
         raise ValueError(f"{path} lists a class twice")
     numbers = {label: int(label.partition(".")[0]) for label in ids}
@@ -95,6 +110,13 @@ def _class_names(path: Path, ids: set[str], encoding: str | None) -> dict[str, s
             f"{high} mean; pass --classes none to keep the ids"
         )
     by_id = {str(number): name for number, name in enumerate(names, fitting[0])}
+    if high < int(last := next(reversed(by_id))):
+        # Either the last classes have no rows, or a title has moved every name down.
+        warnings.warn(
+            f"{path} has more names than the rows have ids: check that {low} is "
+            f"{by_id[str(low)]!r}, and that no row should be {by_id[last]!r}",
+            stacklevel=3,
+        )
     return by_id | {label: by_id[str(number)] for label, number in numbers.items()}
 
 
@@ -109,9 +131,9 @@ def read_training_file(
     reader = Reader(path, options)
     rows = list(reader)
     log(f"{reader}; {len(rows):,} rows")
-    counts = Counter(label for row in rows for label in row.labels)
+    counts = Counter(label for row in rows if row.text for label in row.labels)
     labels = set(counts)
-    if lone := [row for row in rows if any(counts[label] == 1 for label in row.labels)][:5]:
+    if lone := [row for row in rows if row.text and 1 in map(counts.get, row.labels)][:5]:
         places = (f"{min(row.labels, key=counts.__getitem__)!r} (line {row.line})" for row in lone)
         log(f"Labels that occur only once, perhaps by mistake, include {', '.join(places)}")
     if classes is None and path != STDIN and all(map(_ID.fullmatch, labels)):

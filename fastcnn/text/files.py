@@ -7,6 +7,7 @@ import sys
 import zlib
 from collections.abc import Iterable, Iterator
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 StrPath = str | PathLike[str]
@@ -14,6 +15,7 @@ StrPath = str | PathLike[str]
 STDIN = "-"
 MAX_LINE = 1 << 24  # characters
 _CHUNK = 1 << 18  # bytes
+_INVISIBLE = "\0\u200b\u200e\u200f\u2060\ufeff"  # what comes along with a pasted word
 
 
 class EncodingError(ValueError):
@@ -27,10 +29,14 @@ def display_name(path: StrPath) -> str:
     return "standard input" if path == STDIN else str(path)
 
 
+def data_suffix(path: StrPath) -> str:
+    return Path(str(path).lower().removesuffix(".gz")).suffix
+
+
 def _open(path: StrPath) -> Any:
     if path == STDIN:
         return contextlib.nullcontext(sys.stdin.buffer)
-    return gzip.open(path) if str(path).endswith(".gz") else open(path, "rb")
+    return gzip.open(path) if str(path).lower().endswith(".gz") else open(path, "rb")
 
 
 def _decoded(path: StrPath, encoding: str | None) -> Iterator[str]:
@@ -47,7 +53,7 @@ def _decoded(path: StrPath, encoding: str | None) -> Iterator[str]:
             while data := stream.read1(_CHUNK):
                 text = decoder.decode(data)
                 if at_start and text:
-                    text, at_start = text.removeprefix("\ufeff"), False
+                    at_start = False
                     # UTF-16 without a byte-order mark can be valid UTF-8.
                     if text.count("\0") * 8 > len(text):
                         raise EncodingError(display_name(path), encoding)
@@ -66,7 +72,8 @@ def line_batches(path: StrPath, encoding: str | None = None) -> Iterator[list[st
     """The lines available so far, without their ends. "-" is standard input; .gz is unpacked.
 
     Only LF or CRLF ends a line, or CR in a file that starts without any LF: U+2028, form feeds
-    and stray CRs are part of a text.
+    and stray CRs are part of a text. Any line may start with a byte-order mark, as in files
+    joined end to end.
     """
     newline, rest, count = "", "", 0
     for text in _decoded(path, encoding):
@@ -76,12 +83,12 @@ def line_batches(path: StrPath, encoding: str | None = None) -> Iterator[list[st
         if newline and newline in rest:
             *lines, rest = rest.split(newline)
             count += len(lines)
-            yield [line.rstrip("\r") for line in lines]
+            yield [line.rstrip("\r").removeprefix("\ufeff") for line in lines]
         if len(rest) > MAX_LINE:
             raise ValueError(
                 f"{display_name(path)}, line {count + 1} is over {MAX_LINE:,} characters long"
             )
-    if rest := rest.removesuffix("\x1a"):  # DOS's end-of-file mark
+    if rest := rest.removeprefix("\ufeff").removesuffix("\x1a"):  # DOS's end-of-file mark
         yield [rest.rstrip("\r")]
 
 
@@ -100,4 +107,4 @@ def read_utf8_lines(path: StrPath) -> Iterator[str]:
 
 def entries(lines: Iterable[str]) -> list[str]:
     """A list kept one entry to a line: stop words, class names, a user dictionary."""
-    return [entry for line in lines if (entry := line.strip())]
+    return [entry for line in lines if (entry := line.strip().strip(_INVISIBLE).strip())]

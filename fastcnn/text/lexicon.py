@@ -123,19 +123,22 @@ class PairTable:
         return np.array(merged, np.int32)
 
 
+def extension_failure() -> str | None:
+    """Why the compiled module is unavailable, and how to mend that."""
+    try:
+        importlib.import_module("fastcnn._text")
+    except ImportError as error:
+        return f"slow Python version ({error}); install a C++ compiler and reinstall fastcnn"
+    return None
+
+
 @functools.cache
 def extension() -> Any:
     """The compiled module, or None with one warning."""
-    try:
-        return importlib.import_module("fastcnn._text")
-    except ImportError as error:
-        warnings.warn(
-            f"fastcnn's compiled text encoder is unavailable ({error}), so a much slower one runs."
-            " Install a C++ compiler and reinstall fastcnn.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+    if failure := extension_failure():
+        warnings.warn(f"fastcnn's text encoder is the {failure}", RuntimeWarning, stacklevel=2)
         return None
+    return importlib.import_module("fastcnn._text")
 
 
 def make_lexicon(tokens: list[str], skipped: list[str], rule: str, grow: bool = False) -> Lexicon:

@@ -2,32 +2,20 @@
 
 import contextlib
 import dataclasses
+import warnings
 from collections.abc import Collection, Iterator
 from itertools import chain, dropwhile, islice
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastcnn.text import records
-from fastcnn.text.files import StrPath, display_name, read_lines
-from fastcnn.text.layout import (
-    LABEL_NAMES,
-    TEXT_NAMES,
-    Column,
-    Layout,
-    ReadOptions,
-    choose_columns,
-    detect_format,
-    flag_value,
-    is_name,
-    is_number,
-    plain_name,
-    usual_width,
-)
-from fastcnn.text.records import Record, RowError
+from fastcnn.text.columns import Column, choose_columns, flag_value
+from fastcnn.text.files import StrPath, data_suffix, display_name, read_lines
+from fastcnn.text.framing import TableTop, looks_like_total, title_lines
+from fastcnn.text.layout import DELIMITERS, Layout, ReadOptions, detect_format, usual_width
+from fastcnn.text.records import Line, Record, RowError
 
 _HEAD = 500  # lines or rows that decide a format
 _SAMPLE = 4000  # rows, spread over a training file, that decide its columns
-_MAX_TITLE_LINES = 8
 
 
 class Row(NamedTuple):
@@ -42,10 +30,6 @@ class Row(NamedTuple):
 
 class NoLayout(ValueError):
     """The file looks like plain lines of text."""
-
-
-def data_suffix(path: StrPath) -> str:
-    return Path(str(path).lower().removesuffix(".gz")).suffix
 
 
 class Reader:
@@ -68,6 +52,8 @@ class Reader:
         self._options = options or ReadOptions()
         self._known, self._like, self._needs_labels = known, like, needs_labels
         self._header: list[str] | None = None
+        self._sampled: Collection[str] = ()  # the label column's values in the sample
+        self._total: Record | None = None  # a last row that may be a spreadsheet's total
         lines = enumerate(read_lines(path, self._options.encoding), 1)
         lines_left = dropwhile(lambda entry: not entry[1].strip(), lines)
         head = list(islice(lines_left, _HEAD))
@@ -75,7 +61,10 @@ class Reader:
             if not head:
                 raise NoLayout("the file is empty")
             format, delimiter = self._format([line for _, line in head], data_suffix(path))
-            self._records = self._split(format, delimiter, head, lines_left)
+            if delimiter is None:
+                self._records = self._line_records(format, head, lines_left)
+            else:
+                self._records = self._table_records(delimiter, head, lines_left)
             self.layout = self._choose_layout(format, delimiter)
 
     def __str__(self) -> str:
@@ -96,127 +85,79 @@ class Reader:
             raise
 
     def _format(self, lines: list[str], suffix: str) -> tuple[str, str | None]:
-        options = self._options
+        options, like = self._options, self._like
         if options.delimiter is not None:
-            return ("space", None) if options.delimiter == " " else ("table", options.delimiter)
+            format = "space" if options.delimiter == " " else "table"
+            if options.format not in (None, "table", format):
+                raise ValueError(f"--format {options.format} takes no --delimiter")
+            return format, None if format == "space" else options.delimiter
         if options.format not in (None, "table"):
             return str(options.format), None
+        if like and like.delimiter and like.delimiter not in DELIMITERS:
+            width, share = usual_width(lines, like.delimiter)
+            if width == len(like.columns) and share >= 0.5:
+                return "table", like.delimiter
         found = detect_format(lines, ".csv" if options.format else suffix, self._known)
         if found is None and (options.text_columns or options.header):
             return "table", ","
-        if found is None and self._like and self._like.format == "space" and self._needs_labels:
+        if found is None and like and like.format == "space" and self._needs_labels:
             return "space", None
         if found is None:
             raise NoLayout("found no labels beside the texts; pass --format or --delimiter")
         return found
 
-    def _split(
-        self,
-        format: str,
-        delimiter: str | None,
-        head: list[tuple[int, str]],
-        rest: Iterator[tuple[int, str]],
+    def _line_records(
+        self, format: str, head: list[Line], rest: Iterator[Line]
     ) -> Iterator[Record]:
-        """The data rows, with titles and the header taken off."""
-        if delimiter is None:
-            titles = self._title_lines(format, [entry for entry in head if entry[1].strip()])
-            self.skipped += titles
-            lines = (entry for entry in chain(head, rest) if entry[0] not in titles)
-            split = {
-                "jsonl": records.json_records,
-                "fasttext": records.fasttext_records,
-                "space": records.space_records,
-            }
-            return split[format](lines)
+        if self._options.header:
+            self.skipped = [head[0][0]]
+        elif self._options.header is None:
+            self.skipped = title_lines(format, head, self._known)
+        split = {
+            "jsonl": records.json_records,
+            "fasttext": records.fasttext_records,
+            "space": records.space_records,
+        }
+        return split[format](line for line in chain(head, rest) if line[0] not in self.skipped)
 
-        width, _ = usual_width([line for _, line in head], delimiter)
+    def _table_records(
+        self, delimiter: str, head: list[Line], rest: Iterator[Line]
+    ) -> Iterator[Record]:
+        """The data rows, with titles, the header and a total taken off."""
+        top = TableTop(self._options, self._known, self._like, self._needs_labels)
+        width, share = usual_width([line for _, line in head], delimiter)
+        # Texts to label may be a lone column, in which some have an unquoted delimiter.
+        is_named = top.has_column_names([head[0][1].strip('"')])
+        if not self._needs_labels and delimiter != "\t" and share < (0.9 if is_named else 0.3):
+            width = 1
         if delimiter == "\t":
             rows = records.tab_records(chain(head, rest), width)
         else:
-            rows = records.csv_records(chain(head, rest), delimiter)
+            rows = records.csv_records(chain(head, rest), delimiter, skip_spaces=width > 1)
         if width > 1:
-            rows = (row for row in rows if any(map(str.strip, row[1])))
+            rows = self._without_total(row for row in rows if any(map(str.strip, row[1])))
         first = list(islice(rows, _HEAD))
-        start = self._skip_titles(first, width)
-        if first[start:] and self._is_header(first[start][1], first[start + 1 :]):
+        start = top.count_titles(first, width)
+        self.skipped = [number for number, _ in first[:start]]
+        if first[start:] and top.is_header(first[start][1], first[start + 1 :]):
             self._header = first[start][1]
             start += 1
-        return self._checked(chain(first[start:], rows), width)
+        return self._checked(chain(first[start:], rows), width, delimiter)
 
-    def _title_lines(self, format: str, head: list[tuple[int, str]]) -> list[int]:
-        starts = [line.split()[0] for _, line in head]
+    def _without_total(self, rows: Iterator[Record]) -> Iterator[Record]:
+        """Sets aside a last row that looks like a total, so that it does not sway the layout."""
+        yield from islice(rows, 2)  # a header and one row of data have no total
+        if (last := next(rows, None)) is None:
+            return
+        for row in rows:
+            yield last
+            last = row
+        if looks_like_total(last[1]):
+            self._total = last
+        else:
+            yield last
 
-        def is_data(index: int) -> bool:
-            if format == "jsonl":
-                return starts[index].startswith(("{", "["))
-            if format == "fasttext":
-                return records.LABEL_PREFIX in head[index][1]
-            word = starts[index]
-            if word in self._known or is_number(word) or starts.count(word) > 1:
-                return True
-            # A label seen once is a title only where labels otherwise repeat or are numbers.
-            others = starts[_MAX_TITLE_LINES:]
-            if all(map(is_number, others or starts[index + 1 :][-1:] or [word])):
-                return False
-            return len(others) < 20 or any(others.count(other) == 1 for other in set(others))
-
-        first = next(filter(is_data, range(min(len(head), _MAX_TITLE_LINES + 1))), 0)
-        return [number for number, _ in head[:first]]
-
-    def _skip_titles(self, rows: list[Record], width: int) -> int:
-        """Titles are short rows above a header, or lone cells that are no label."""
-        first_cells = [fields[0].strip() for _, fields in rows if fields]
-        start = 0
-        if width > 1:
-            for index, (_, fields) in enumerate(rows[: _MAX_TITLE_LINES + 1]):
-                filled = sum(bool(cell.strip()) for cell in fields)
-                if filled > 1 and len(fields) == width and self._has_column_names(fields):
-                    start = index if self._is_header(fields, rows[index + 1 :]) else start
-                    break
-                first = fields[0].strip()
-                is_label = first in self._known or first_cells.count(first) > 1 or first.isdigit()
-                if start == index and filled == 1 and first and not is_label:
-                    start += self._needs_labels or len(fields) < width
-        start = start if start < len(rows) else 0
-        self.skipped += [number for number, _ in rows[:start]]
-        return start
-
-    def _has_column_names(self, fields: list[str]) -> bool:
-        wanted = (*self._options.text_columns, *self._options.label_columns)
-        names = {
-            plain_name(name) for name in (*wanted, *(self._like.columns if self._like else ()))
-        }
-        names = {name for name in names if not name.isdigit()} | LABEL_NAMES | TEXT_NAMES
-        return all(len(cell) <= 64 for cell in fields) and any(
-            plain_name(cell) in names for cell in fields
-        )
-
-    def _is_header(self, fields: list[str], below: list[Record]) -> bool:
-        if self._options.header is not None:
-            return self._options.header
-        cells = [cell.strip() for cell in fields]
-        if self._like and cells == self._like.columns and not all(map(str.isdigit, cells)):
-            return True
-        columns = [
-            Column(cell, [row[index] for _, row in below if len(row) > index])
-            for index, cell in enumerate(cells)
-        ]
-        if sum(cell in self._known for cell in cells) == 1 or any(
-            0 < column.counts[column.name] != sum(row == fields for _, row in below)
-            for column in columns
-        ):
-            return False
-        if self._has_column_names(fields):
-            return True
-        if any(column.is_numeric and is_number(column.name) for column in columns):
-            return False
-        # Words above several columns of numbers; or short cells, and one above numbers or above
-        # values that all repeat.
-        above_numbers = sum(column.is_numeric and bool(column.name) for column in columns)
-        repeats = any(c.filled >= 4 and min(c.counts.values()) > 1 for c in columns)
-        return above_numbers > 1 or (all(map(is_name, cells)) and (above_numbers > 0 or repeats))
-
-    def _checked(self, rows: Iterator[Record], width: int) -> Iterator[Record]:
+    def _checked(self, rows: Iterator[Record], width: int, delimiter: str) -> Iterator[Record]:
         header = self._header
         if header and len(header) > width and any(map(str.strip, header[width:])):
             width = len(header)
@@ -224,8 +165,7 @@ class Reader:
             if len(fields) != width:
                 if width > 1 and (len(fields) < width or any(map(str.strip, fields[width:]))):
                     raise RowError(number, f"expected {width} fields, found {len(fields)}")
-                # An unquoted comma in the only column is part of the text.
-                fields = fields[:width] if width > 1 else [",".join(fields)]
+                fields = fields[:width] if width > 1 else [delimiter.join(fields)]
             if fields != header:  # files joined end to end repeat it
                 yield number, fields
 
@@ -252,6 +192,7 @@ class Reader:
         options = self._options_for(format, columns)
         has_names = bool(self._header) or format == "jsonl"
         texts, labels = choose_columns(columns, options, has_names, self._known, self._needs_labels)
+        self._sampled = labels[0].counts if len(labels) == 1 else ()
         separator = options.label_separator
         if separator is None and len(labels) == 1:
             separator = self._like.label_separator if self._like else labels[0].separator()
@@ -284,16 +225,10 @@ class Reader:
         return dataclasses.replace(options, text_columns=texts, label_columns=labels)
 
     def __iter__(self) -> Iterator[Row]:
-        layout = self.layout
-
-        def keys(names: list[str]) -> list[Any]:
-            by_name = layout.format in ("jsonl", "fasttext")
-            return names if by_name else [layout.columns.index(name) for name in names]
-
-        text_keys = keys(layout.text_columns)
-        label_keys = keys(layout.label_columns) if self._needs_labels else []
+        text_keys = self._keys(self.layout.text_columns)
+        label_keys = self._keys(self.layout.label_columns) if self._needs_labels else []
         with self._naming_the_file():
-            for number, fields in self._records:
+            for number, fields in self._data(text_keys):
                 try:
                     parts = [fields[key] or "" for key in text_keys]
                     label = self._label(number, [fields[key] for key in label_keys])
@@ -303,6 +238,24 @@ class Reader:
                 except TypeError:
                     raise RowError(number, "the text is not a string") from None
                 yield Row(number, text, label)
+
+    def _keys(self, names: list[str]) -> list[Any]:
+        by_name = self.layout.format in ("jsonl", "fasttext")
+        return names if by_name else [self.layout.columns.index(name) for name in names]
+
+    def _data(self, text_keys: list[Any]) -> Iterator[Record]:
+        """The records, ending with a would-be total if it has a text and a label like the rest."""
+        yield from self._records
+        if self._total is None:
+            return
+        number, fields = self._total
+        if len(fields) == len(self.layout.columns) and any(fields[i].strip() for i in text_keys):
+            cells = [fields[index].strip() for index in self._keys(self.layout.label_columns)]
+            is_flags = len(cells) > 1 and None not in map(flag_value, cells)
+            if is_flags or all(cell in self._known or cell in self._sampled for cell in cells):
+                yield number, fields
+                return
+        warnings.warn(f"{self.name}, line {number} is skipped as a total", stacklevel=2)
 
     def _label(self, line: int, cells: list[Any]) -> str | list[str]:
         if len(cells) != 1:

@@ -1,4 +1,4 @@
-"""Splitting lines into fields, for each file format. Which field means what is in layout.py."""
+"""Splitting lines into fields, for each file format. Which field means what is in columns.py."""
 
 import csv
 import json
@@ -9,6 +9,7 @@ from typing import Any
 
 from fastcnn.text.files import MAX_LINE
 
+Line = tuple[int, str]  # with its number
 # A line number and its fields: a list of strings, or an object for JSON Lines and fastText.
 Record = tuple[int, Any]
 
@@ -17,6 +18,10 @@ _FASTTEXT_LABEL = re.compile(rf"(?:^|\s){LABEL_PREFIX}(\S+)")
 _QUOTED = re.compile(r'"([^"]*(?:""[^"]*)*)"')
 _UNCLOSED_QUOTE = re.compile(r'(?:^|\t)"[^"]*(?:""[^"]*)*$')
 _MAX_QUOTED_LINES = 1000
+# Numbers stay as written, like the labels of every other format. NaN is pandas's missing value.
+_JSON = json.JSONDecoder(
+    parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False
+)
 
 
 class RowError(ValueError):
@@ -26,13 +31,12 @@ class RowError(ValueError):
         super().__init__(f"line {line}: {problem}")
 
 
-def json_records(lines: Iterable[tuple[int, str]]) -> Iterator[Record]:
+def json_records(lines: Iterable[Line]) -> Iterator[Record]:
     for number, line in lines:
         if not line.strip():
             continue
         try:
-            # Numbers stay as written, like the labels of every other format.
-            fields = json.loads(line, parse_int=str, parse_float=str, strict=False)
+            fields = _JSON.decode(line)
         except (json.JSONDecodeError, RecursionError) as error:
             raise RowError(number, f"not valid JSON ({getattr(error, 'msg', error)})") from None
         if not isinstance(fields, dict):
@@ -40,7 +44,7 @@ def json_records(lines: Iterable[tuple[int, str]]) -> Iterator[Record]:
         yield number, fields
 
 
-def fasttext_records(lines: Iterable[tuple[int, str]]) -> Iterator[Record]:
+def fasttext_records(lines: Iterable[Line]) -> Iterator[Record]:
     for number, line in lines:
         if line.strip():
             labels = [label.rstrip(",") for label in _FASTTEXT_LABEL.findall(line)]
@@ -50,14 +54,14 @@ def fasttext_records(lines: Iterable[tuple[int, str]]) -> Iterator[Record]:
             yield number, {"label": labels if len(labels) > 1 else labels[0], "text": text}
 
 
-def space_records(lines: Iterable[tuple[int, str]]) -> Iterator[Record]:
+def space_records(lines: Iterable[Line]) -> Iterator[Record]:
     for number, line in lines:
         if fields := line.split(maxsplit=1):
             yield number, [*fields, ""][:2]
 
 
 def csv_records(
-    lines: Iterable[tuple[int, str]], delimiter: str, strict: bool = True
+    lines: Iterable[Line], delimiter: str, strict: bool = True, skip_spaces: bool = True
 ) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
     numbers: list[int] = []
@@ -68,7 +72,9 @@ def csv_records(
             yield line.replace("\r", " ").replace("\0", " ").rstrip(" ") + "\n"
 
     try:
-        for fields in csv.reader(feed(), delimiter=delimiter, strict=strict, skipinitialspace=True):
+        for fields in csv.reader(
+            feed(), delimiter=delimiter, strict=strict, skipinitialspace=skip_spaces
+        ):
             yield numbers[0], fields
             numbers.clear()
     except csv.Error as error:
@@ -80,14 +86,14 @@ def _unquoted(field: str) -> str:
     return match[1].replace('""', '"') if match else field
 
 
-def tab_records(lines: Iterable[tuple[int, str]], width: int) -> Iterator[Record]:
+def tab_records(lines: Iterable[Line], width: int) -> Iterator[Record]:
     """Tab-separated rows of `width` fields, in which a quote is usually just a character.
 
     Quotes join lines or hide tabs, as spreadsheets write them, only where the lines would not
     be whole rows without that. So a stray quote can never swallow the rows after it.
     """
     source = iter(lines)
-    ahead: deque[tuple[int, str]] = deque()
+    ahead: deque[Line] = deque()
 
     def is_whole(line: str) -> bool:
         return line.count("\t") == width - 1

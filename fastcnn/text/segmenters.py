@@ -31,7 +31,24 @@ def rjieba_cut() -> Cut:
         import rjieba
     except ImportError:
         raise ImportError("this tokenizer needs rjieba: pip install 'fastcnn[rjieba]'") from None
-    return rjieba.cut
+    return lambda text: rjieba.cut(text.encode(errors="replace").decode())  # lone surrogates
+
+
+def checked(cut: Cut) -> Cut:
+    """A user's function, with its result checked and the spaces inside a token replaced."""
+
+    def checked_cut(text: str) -> list[str]:
+        words = cut(text)
+        tokens = list(words) if isinstance(words, Iterable) else [words]
+        if isinstance(words, str) or not all(isinstance(token, str) for token in tokens):
+            raise ValueError(f"a tokenizer must return a list of strings, not {words!r:.60}")
+        return ["_".join(token.split()) for token in tokens]
+
+    return checked_cut
+
+
+def pinyin_cut(text: str) -> list[str]:
+    return [token for token, _, _ in pinyin_spans(text)]
 
 
 def pinyin_spans(text: str) -> list[tuple[str, int, int]]:

@@ -9,6 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, islice
+from typing import Any
 
 from fastcnn.text import lexicon, segmenters
 from fastcnn.text.lexicon import fold
@@ -39,10 +40,14 @@ class Tokenizer:
     cut: Cut | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
-        if self.name not in NAMES and not (self.name == CUSTOM and self.cut):
+        if self.name not in NAMES and not (self.name == CUSTOM and callable(self.cut)):
             raise ValueError(f"tokenizer must be one of {', '.join(NAMES)}, not {self.name!r}")
         if self.dictionary and self.name != "jieba":
             raise ValueError(f"a user dictionary needs the jieba tokenizer, not {self.name!r}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Without the segmenter, which is rebuilt on first use.
+        return Tokenizer, (self.name, self.stop_words, self.dictionary, self.cut)
 
     @property
     def rule(self) -> str:
@@ -72,7 +77,7 @@ class Tokenizer:
         """The texts as the lexicon takes them: a segmenter's output is joined by spaces."""
         if self.name in RULES:
             return texts
-        if self.name in ("jieba", "pinyin") and _can_fork():
+        if workers > 1 and self.name in ("jieba", "pinyin") and _can_fork():
             size = sum(min(len(text), 2 * limit) for text in texts)
             workers = min(workers, size // _CHARACTERS_PER_WORKER)
             if workers > 1:
@@ -93,19 +98,16 @@ class Tokenizer:
             parts = [slice(start, start + step) for start in range(0, len(texts), step)]
             return list(chain.from_iterable(pool.map(_prepare_part, parts)))
 
-    def _words(self, piece: str) -> Iterable[str]:
+    @cached_property
+    def _words(self) -> Cut:
         if self.name == "jieba":
-            return segmenters.jieba_cut(tuple(self.dictionary))(piece)
+            return segmenters.jieba_cut(tuple(self.dictionary))
         if self.name == "rjieba":
-            return segmenters.rjieba_cut()(piece.encode(errors="replace").decode())
+            return segmenters.rjieba_cut()
         if self.name == "pinyin":
-            return [token for token, _, _ in segmenters.pinyin_spans(piece)]
+            return segmenters.pinyin_cut
         assert self.cut
-        words = self.cut(piece)
-        tokens = list(words) if isinstance(words, Iterable) else [words]
-        if isinstance(words, str) or not all(isinstance(token, str) for token in tokens):
-            raise ValueError(f"a tokenizer must return a list of strings, not {words!r:.60}")
-        return ["_".join(token.split()) for token in tokens]
+        return segmenters.checked(self.cut)
 
     def _segmented(self, text: str, limit: int) -> str:
         parts: list[str] = []

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastcnn.text.files import StrPath, read_utf8_lines
+from fastcnn.text.files import StrPath, data_suffix, read_utf8_lines
 from fastcnn.text.lexicon import fold
 
 Vectors = NDArray[np.float32]
@@ -28,9 +28,13 @@ def read_vectors(
     found = np.zeros(len(tokens), bool)
     table = None
     is_npz = Path(path).suffix == ".npz"
+    if data_suffix(path) in (".bin", ".npy", ".pkl"):
+        raise ValueError(f"{path} is binary; save the vectors as word2vec text or as .npz")
+    if words is not None and not is_npz:
+        raise ValueError(f"{path} names its own words; vector_words is for an .npz")
     entries = _npz_entries(path, words) if is_npz else _text_entries(path)
     for place, word, values in entries:
-        token = fold(word)
+        token = fold(word).strip()
         row = rows.get(token)
         # "Apple" stands in for "apple" only until "apple" itself comes.
         if row is None or (found[row] and token != word):
@@ -54,7 +58,12 @@ def _text_entries(path: StrPath) -> Iterator[tuple[str, str, Any]]:
     """The numbers are left as one string, since most lines' words are not wanted."""
     width = 0
     for number, line in enumerate(read_utf8_lines(path), 1):
-        word, _, values = line.rstrip().replace("\t", " ").partition(" ")
+        line = line.rstrip().replace("\t", " ")
+        if "  " in line or line.startswith(" "):
+            line = " ".join(filter(None, line.split(" ")))
+            if line.count(" ") + 1 == width and _NUMBER.match(line.partition(" ")[0]):
+                continue  # the word is a space
+        word, _, values = line.partition(" ")
         place, count = f"{path}, line {number}", values.count(" ") + 1
         if not width and word.isdecimal() and values.isdecimal():
             width = int(values)

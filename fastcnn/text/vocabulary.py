@@ -1,61 +1,19 @@
-"""Tokens to ids, and ids to padded batches."""
+"""Tokens to ids."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastcnn.text.lexicon import UNKNOWN, Ids, make_lexicon, make_pair_table
+from fastcnn.text.ragged import Ragged
 from fastcnn.text.tokenizer import Tokenizer
 
 # Upper case, so that no folded token can be mistaken for them.
 RESERVED = ["<PAD>", "<UNK>"]
 _TEXTS_PER_CHUNK = 50_000
-
-
-@dataclass(frozen=True)
-class Ragged:
-    """The ids of many texts, end to end."""
-
-    ids: Ids
-    lengths: Ids
-
-    def __len__(self) -> int:
-        return len(self.lengths)
-
-    @cached_property
-    def starts(self) -> NDArray[np.int64]:
-        return np.cumsum(self.lengths, dtype=np.int64) - self.lengths
-
-    @property
-    def longest(self) -> int:
-        return len(self.ids) if len(self) <= 1 else int(self.lengths.max())
-
-    def take(self, rows: NDArray[np.int64]) -> "Ragged":
-        lengths = self.lengths[rows]
-        shifts = self.starts[rows] - (np.cumsum(lengths) - lengths)
-        return Ragged(self.ids[np.arange(lengths.sum()) + np.repeat(shifts, lengths)], lengths)
-
-    def part(self, rows: slice) -> "Ragged":
-        lengths, start = self.lengths[rows], self.starts[rows.start]
-        return Ragged(self.ids[start : start + lengths.sum()], lengths)
-
-    def padded(self, max_length: int, margin: int) -> Ids:
-        """[texts, width], with `margin` pads after the longest text, up to `max_length`.
-
-        Once a filter's width of padding follows a text, more adds no new window. So with that
-        margin a text scores as it would padded to `max_length`, whatever else is in its batch.
-        """
-        width = min(max_length, self.longest + margin)
-        batch = np.zeros((len(self), width), np.int32)  # PAD is 0
-        if len(self) == 1:  # a mask would cost as much as the network does on one short text
-            batch[0, : len(self.ids)] = self.ids
-        else:
-            batch[np.arange(width, dtype=np.int32) < self.lengths[:, None]] = self.ids
-        return batch
 
 
 class Vocabulary:
@@ -88,6 +46,14 @@ class Vocabulary:
         """The ids of each text's first `limit` tokens."""
         prepared = self.tokenizer.prepare(texts, limit, workers)
         return self.paired(Ragged(*self._lexicon.lookup(prepared, limit)))
+
+    def encode_one(self, text: str, limit: int, margin: int) -> NDArray[np.int64]:
+        """`encode([text], limit).padded(limit, margin)`, for a third of the cost."""
+        ids, lengths = self._lexicon.lookup(self.tokenizer.prepare((text,), limit), limit)
+        size = len(ids)
+        batch = np.zeros((1, min(limit, size + margin)), np.int64)  # PAD is 0
+        batch[0, :size] = self._pair_table.merge(ids, lengths)
+        return batch
 
     def paired(self, texts: Ragged) -> Ragged:
         if not len(self.pairs):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import register_parametrization
 
 from fastcnn.optim import Adam
-from fastcnn.text.vocabulary import Ragged
+from fastcnn.text.ragged import Ragged
 from fastcnn.training.learner import Learner, Loss
 
 # Rates, as multiples of the head's.

@@ -1,29 +1,11 @@
 """The processes that share a training run, of which there is usually one."""
 
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, distributed
-
-
-def choose_device(name: str | None) -> torch.device:
-    """`name`, or this process's GPU if there is one."""
-    if name is None:
-        if not torch.cuda.is_available():
-            return torch.device("cpu")
-        name = "cuda"
-    try:
-        device = torch.device(name)
-        if device.type == "cuda" and device.index is None and "LOCAL_RANK" in os.environ:
-            device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-        torch.zeros(1, device=device).item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        reason = str(error).splitlines()[0]
-        raise ValueError(f"device {name!r} cannot be used: {reason}") from None
-    return device
 
 
 @dataclass(frozen=True)

@@ -2,87 +2,28 @@
 
 import dataclasses
 import hashlib
-import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
 from os import PathLike
 from typing import Any
 
-import numpy as np
 import torch
 
-from fastcnn.pipeline.labels import Label, Labels, as_list, label_rows
+from fastcnn.pipeline.labels import Labels
 from fastcnn.pipeline.model import TEXTCNN, Model, build_network, encode_characters
 from fastcnn.text.alphabet import CharEncoder
 from fastcnn.text.files import entries, read_utf8_lines
+from fastcnn.text.ragged import Ragged
 from fastcnn.text.tokenizer import CUSTOM, Tokenizer, is_unspaced
 from fastcnn.text.vectors import read_vectors
-from fastcnn.text.vocabulary import RESERVED, Corpus, Ragged, Vocabulary
+from fastcnn.text.vocabulary import RESERVED, Corpus, Vocabulary
 from fastcnn.training.characters import CharacterLearner
+from fastcnn.training.examples import hold_out, read_dev, read_examples, with_text
 from fastcnn.training.learner import Learner, TextCNNLearner
-from fastcnn.training.loop import Session, Split, Trainer, seed_torch
+from fastcnn.training.loop import Split, Trainer, seed_torch
 from fastcnn.training.objective import Objective
-from fastcnn.training.recipe import Recipe, default_dev_fraction, default_settings
-
-
-@dataclass(frozen=True)
-class Examples:
-    texts: list[str]
-    labels: list[list[Label]]
-
-    def take(self, rows: Sequence[int]) -> "Examples":
-        return Examples([self.texts[row] for row in rows], [self.labels[row] for row in rows])
-
-
-def read_examples(texts: Any, labels: Any) -> tuple[Examples, str, int]:
-    """The examples, with the labels' form and width as `label_rows` gives them."""
-    texts = as_list(texts, "texts")
-    rows, form, width = label_rows(labels)
-    if len(texts) != len(rows):
-        raise ValueError(f"there are {len(texts):,} texts but {len(rows):,} labels")
-    for index, text in enumerate(texts):
-        if not isinstance(text, str):
-            raise TypeError(f"text {index} is {text!r:.40}, not a str")
-    return Examples(texts, rows), form, width
-
-
-def hold_out(examples: Examples, fraction: float, seed: int) -> tuple[Examples, Examples]:
-    """A train and a dev split with the classes in proportion. Every label stays in train."""
-    order = np.random.default_rng(seed).permutation(len(examples.texts)).tolist()
-    order.sort(key=examples.labels.__getitem__)
-    train: list[int] = []
-    dev: list[int] = []
-    seen: set[Label] = set()
-    for place, row in enumerate(order):
-        if len(dev) < int((place + 1) * fraction) and seen.issuperset(examples.labels[row]):
-            dev.append(row)
-        else:
-            train.append(row)
-            seen.update(examples.labels[row])
-    return examples.take(sorted(train)), examples.take(sorted(dev))
-
-
-def _notice(session: Session, message: str) -> None:
-    """What the user should know even when not asking for progress."""
-    if session.log:
-        session.say(message)
-    else:
-        warnings.warn(message, stacklevel=5)
-
-
-def _usable_dev(dev: Examples, labels: Labels, session: Session) -> Examples:
-    if not labels.is_multi and any(len(row) != 1 for row in dev.labels):
-        raise ValueError("the training texts have one label each, but a dev text does not")
-    unseen = {label for row in dev.labels for label in row} - labels.index.keys()
-    if unseen:
-        usable = [row for row, found in enumerate(dev.labels) if unseen.isdisjoint(found)]
-        names = ", ".join(sorted(map(repr, unseen))[:10])
-        if not usable:
-            raise ValueError(f"none of the dev labels occurs in training: {names}")
-        left_out = len(dev.texts) - len(usable)
-        _notice(session, f"Left out {left_out:,} dev rows with labels not in training: {names}")
-        return dev.take(usable)
-    return dev
+from fastcnn.training.presets import default_dev_fraction, default_settings
+from fastcnn.training.recipe import Recipe, overridden
+from fastcnn.training.session import Session
 
 
 def _entries(source: Any) -> list[str]:
@@ -92,7 +33,9 @@ def _entries(source: Any) -> list[str]:
 
 
 def _tokenizer(recipe: Recipe, texts: Sequence[str]) -> Tokenizer:
-    stop_words, dictionary = _entries(recipe.stop_words), _entries(recipe.user_dictionary)
+    stop_words = _entries(recipe.stop_words)
+    # Unless single spaces part them, jieba takes a word's count and tag for more of the word.
+    dictionary = [" ".join(entry.split()) for entry in _entries(recipe.user_dictionary)]
     if callable(recipe.tokenizer):
         return Tokenizer(CUSTOM, stop_words, dictionary, recipe.tokenizer)
     name = recipe.tokenizer
@@ -111,7 +54,9 @@ def _prepare_textcnn(
         raise ValueError("the training texts have no tokens")
     if automatic:
         mean_length = float(corpus.texts.lengths.mean())
-        recipe = Recipe(**{**default_settings(len(train), mean_length, labels.is_multi), **given})
+        recipe = Recipe(
+            **overridden(default_settings(len(train), mean_length, labels.is_multi), given)
+        )
     if corpus.tokenizer.name != CUSTOM:
         recipe = dataclasses.replace(recipe, tokenizer=corpus.tokenizer.name)
     pairs = 0 if recipe.embedding == "frozen" else recipe.max_pairs
@@ -160,8 +105,13 @@ def _prepare_character_model(
         "length": recipe.max_length,
         "dropout": recipe.dropout,
     }
-    learner = CharacterLearner(recipe, architecture, session.device)
-    return learner, encoder, encode_characters(encoder, train)
+    texts = encode_characters(encoder, train)
+    if 5 * (texts.ids != 0).sum() < sum(min(len(text), recipe.max_length) for text in train):
+        raise ValueError(
+            f"{recipe.model} reads Latin letters and Chinese, of which these texts have too few; "
+            f"use the model {TEXTCNN}"
+        )
+    return CharacterLearner(recipe, architecture, session.device), encoder, texts
 
 
 def _fingerprint(learner: Learner, splits: Sequence[Split], session: Session) -> str:
@@ -179,10 +129,7 @@ def fit(
 ) -> Model:
     """Train by the `given` settings; if `automatic`, the data chooses a TextCNN's other ones."""
     train, form, width = read_examples(texts, labels)
-    filled = [row for row, text in enumerate(train.texts) if text and not text.isspace()]
-    if empty := len(train.texts) - len(filled):
-        _notice(session, f"Left out {empty:,} training rows with empty text")
-        train = train.take(filled)
+    train = with_text(train, session)
     classes = Labels.of(train.labels, form, width)
     is_textcnn = given.get("model", TEXTCNN) == TEXTCNN
     if automatic and is_textcnn:
@@ -191,7 +138,7 @@ def fit(
     if dev is None:
         train, held_out = hold_out(train, first.dev_fraction, first.seed)
     else:
-        held_out = _usable_dev(read_examples(*dev)[0], classes, session)
+        held_out = read_dev(dev, classes, session)
     session.say(
         f"{len(classes.classes):,} {'labels, several to a text' if classes.is_multi else 'classes'}"
         f"; {len(train.texts):,} rows to train on, {len(held_out.texts):,} "

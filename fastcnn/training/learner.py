@@ -14,7 +14,8 @@ from fastcnn.ops.conv_pool import sparse_rows
 from fastcnn.optim import Adam
 from fastcnn.pipeline.model import build_network, padding_margin
 from fastcnn.text.lexicon import PAD, UNKNOWN
-from fastcnn.text.vocabulary import Ragged, Vocabulary
+from fastcnn.text.ragged import Ragged
+from fastcnn.text.vocabulary import Vocabulary
 from fastcnn.training.optimizers import ADADELTA, RowAdadelta, RowAdagrad
 from fastcnn.training.recipe import Recipe
 

@@ -7,7 +7,6 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,11 +17,11 @@ from torch.nn.functional import cross_entropy
 from tqdm import tqdm
 
 from fastcnn.pipeline.model import padded_batches
-from fastcnn.text.vocabulary import Ragged
+from fastcnn.text.ragged import Ragged
 from fastcnn.training.checkpoint import read_checkpoint, write_checkpoint
-from fastcnn.training.cluster import Cluster
 from fastcnn.training.learner import Learner
 from fastcnn.training.objective import Objective
+from fastcnn.training.session import Session
 
 _WARM_UP = 0.05  # of the steps
 _LOGIT_SCALES = [1.08**power for power in range(-4, 16)]
@@ -34,23 +33,6 @@ _CHECKPOINT_SHARE = 0.05  # of the run's time, at most, goes on writing checkpoi
 class Split:
     texts: Ragged
     truth: Ragged
-
-
-@dataclass(frozen=True)
-class Session:
-    """Where and how visibly a run happens. None of it is part of the recipe."""
-
-    device: torch.device = field(default=torch.device("cpu"))
-    cluster: Cluster = field(default_factory=Cluster)
-    workers: int = 1
-    log: Callable[[str], None] | None = None
-    tensorboard: Path | None = None
-    checkpoint: Path | None = None
-    resume: bool = False
-
-    def say(self, message: str) -> None:
-        if self.log and self.cluster.rank == 0:
-            self.log(message)
 
 
 @dataclass

@@ -14,7 +14,7 @@ import fastcnn
 from fastcnn import Classifier
 from fastcnn.pipeline import model as model_module
 from fastcnn.text.tokenizer import Tokenizer
-from fastcnn.training.recipe import PRESETS
+from fastcnn.training.presets import PRESETS
 from tests.classifier.sample import LABELS, SMALL, TEXTS
 
 ODD = ["", " ", "球", "two\nlines", "\ud800😀", "unheard-of words", "球队夺冠 " * 3000]
@@ -93,6 +93,15 @@ def test_several_labels_as_lists_and_as_a_matrix():
     assert expected > 0.9
 
 
+def test_one_hot_lists_of_two_classes_are_a_matrix():
+    rows = [[1, 0] if text.isascii() else [0, 1] for text in TEXTS]
+    classifier = Classifier(**SMALL).fit(TEXTS, rows)
+    assert classifier.predict([TEXTS[0], TEXTS[-1]]).tolist() == [rows[0], rows[-1]]
+    assert classifier.score(TEXTS[:1], rows[:1]) == 1
+    by_sets = Classifier(**SMALL).fit(TEXTS, [[0, 1] if row[1] else [0] for row in rows])
+    assert by_sets.score(TEXTS[:1], [[0, 1]]) == 1
+
+
 def test_the_report_agrees_with_scikit_learn(fitted):
     texts = [text[:3] for text, label in zip(TEXTS, LABELS, strict=True) if label != "food"]
     truth = ["travel", *[label for label in LABELS if label != "food"][1:]]
@@ -153,7 +162,9 @@ def test_character_models_train_save_and_predict(family, tmp_path):
         loaded.explain(["a"])
 
 
-def test_onnx_gives_the_same_logits_from_the_vocabulary_file(fitted, tmp_path):
+@pytest.mark.parametrize("max_length", [None, 2])  # 2 is shorter than the widest filter
+def test_onnx_gives_the_same_logits_from_the_vocabulary_file(max_length, tmp_path):
+    fitted = Classifier(**SMALL, max_length=max_length).fit(TEXTS, LABELS)
     runtime = pytest.importorskip("onnxruntime")
     graph, vocabulary = fitted.export(tmp_path)
     found = json.loads(vocabulary.read_text("utf-8"))
@@ -178,6 +189,9 @@ def test_onnx_gives_the_same_logits_from_the_vocabulary_file(fitted, tmp_path):
     [
         (lambda c: c.predict("one text"), TypeError, "must be a list"),
         (lambda c: c.predict(["a", None]), TypeError, "must be a str, not NoneType"),
+        (lambda c: c.predict([None]), TypeError, "must be a str, not NoneType"),
+        (lambda c: Classifier().fit(TEXTS, LABELS, dev=TEXTS), TypeError, "dev must be a pair"),
+        (lambda c: Classifier(model="charcnn").fit(["да", "нет"], [0, 1]), ValueError, "Latin"),
         (lambda c: c.explain(["a"], "travel"), ValueError, "no label 'travel'"),
         (lambda c: Classifier().predict(["a"]), ValueError, "call fit first"),
         (lambda c: Classifier(epoch=3), TypeError, "try 'epochs'"),

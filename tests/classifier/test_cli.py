@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 import fastcnn
-from fastcnn.cli import demo, main, shared
+from fastcnn.cli import demo, inputs, main
+from fastcnn.pipeline import model as model_module
 from fastcnn.text import files
 from fastcnn.training import plots
 from fastcnn.training.recipe import SETTINGS
@@ -94,6 +95,9 @@ def test_predict_gives_one_row_for_each_line(run, saved, fitted, tmp_path):
     [
         ("a.csv", 'id,text\n1,"one, two"\n2,\n3,three\n'),
         ("a.csv", 'text\n"one, two"\n""\nthree\n'),
+        ("a.csv", "text\none, two\n\nthree\n"),
+        ("a.tsv", "Text\none, two\n\nthree\n"),
+        ("a.csv", 'id,text\n1,"one, two"\n2,\n3,three\nTotal,\n'),
         ("a.jsonl", '{"text": "one, two"}\n{"text": null}\n{"text": "three"}\n'),
     ],
 )
@@ -101,6 +105,37 @@ def test_predict_reads_tables_without_labels(run, saved, tmp_path, name, content
     (tmp_path / name).write_text(content)
     found = rows_of(run("predict", saved, tmp_path / name).out)
     assert [row["text"] for row in found] == ["one, two", "", "three"]
+
+
+@pytest.mark.parametrize("text", ["food prices rise", "food, glorious food"])
+def test_a_line_that_starts_like_a_label_is_still_a_text(run, saved, tmp_path, text):
+    (tmp_path / "new.txt").write_text(text)
+    assert [row["text"] for row in rows_of(run("predict", saved, tmp_path / "new.txt").out)] == [
+        text
+    ]
+
+
+def test_a_few_texts_are_answered_without_building_the_table(run, saved, monkeypatch):
+    tables, freeze = [], model_module.freeze
+    monkeypatch.setattr(model_module, "freeze", lambda *a, **k: tables.append(1) or freeze(*a, **k))
+    (few,) = rows_of(run("predict", saved, "--text", TEXTS[0]).out)
+    assert not tables
+    many = rows_of(run("predict", saved, stdin="\n".join(TEXTS * 2)).out)
+    assert tables
+    assert float(few["probability"]) == pytest.approx(float(many[0]["probability"]), abs=2e-6)
+
+
+def test_the_test_file_may_be_a_pipe_or_alone_in_its_folder(run, tmp_path):
+    out = ("--out", tmp_path / "model", *OPTIONS)
+    trained = run("train", SAMPLE, "--test", "-", *out, stdin=SAMPLE.read_text("utf-8"))
+    shutil.copy(SAMPLE, tmp_path / "test.tsv")
+    assert trained.out == f"Test: {run('evaluate', tmp_path / 'model', tmp_path).out}"
+
+
+def test_predict_keeps_the_lines_of_a_quoted_cell_together(run, saved, tmp_path):
+    (tmp_path / "a.tsv").write_text("id\ttext\n" + '1\t"one\ntwo\nthree\nfour\nfive"\n' * 3)
+    found = rows_of(run("predict", saved, tmp_path / "a.tsv").out)
+    assert [row["text"] for row in found] == ["one\ntwo\nthree\nfour\nfive"] * 3
 
 
 def test_formulas_and_terminal_codes_stay_text(run, saved):
@@ -134,7 +169,7 @@ def test_explain_prints_terms_that_add_up(run, saved):
 
 @pytest.mark.parametrize("command", ["predict", "evaluate"])
 def test_memory_does_not_grow_with_the_file(saved, tmp_path, monkeypatch, command):
-    monkeypatch.setattr(shared, "_ROWS_PER_CHUNK", 200)
+    monkeypatch.setattr(inputs, "_ROWS_PER_CHUNK", 200)
     monkeypatch.setattr(files, "_CHUNK", 8192)
     peaks = []
     with open(tmp_path / "out", "w", encoding="utf-8") as output:
@@ -188,6 +223,7 @@ def test_a_pipe_is_answered_line_by_line_and_may_close_early(saved):
         ("predict MODEL gbk.tsv", 1, "--encoding"),
         ("predict MODEL --top-k 0", 2, "--top-k"),
         ("evaluate MODEL DATA --label-column topic", 1, "no column 'topic'"),
+        ("evaluate MODEL DATA --font a.ttf", 1, "--plots"),
         ("explain MODEL --text a --label travel", 1, "no label 'travel'"),
         ("export MODEL --out one.tsv", 1, "one.tsv"),
         ("", 2, "COMMAND"),
@@ -228,3 +264,14 @@ def test_every_setting_is_in_the_help_and_the_manual(run):
     for name in SETTINGS:
         assert f"--{name.replace('_', '-')}" in usage
         assert f"`{name}`" in manual
+
+
+def test_the_manual_and_the_commands_have_the_same_options(run):
+    def options(text):
+        return set(re.findall(r"--[a-z][-a-z]*[a-z]", text))
+
+    commands = ("train", "evaluate", "predict", "explain", "export", "")
+    real = options(" ".join(run(*command.split(), "--help").out for command in commands))
+    manual = options((Path(__file__).parents[2] / "docs" / "cli.md").read_text("utf-8"))
+    settings = {f"--{name.replace('_', '-')}" for name in SETTINGS}
+    assert real - settings == manual - settings - {"--nproc-per-node"}  # torchrun's

@@ -34,8 +34,8 @@ def test_models_of_every_format_still_open_and_predict_the_same(version):
 
 def test_the_folder_holds_all_that_prediction_needs(tmp_path):
     words, stop_words = tmp_path / "words.txt", tmp_path / "stop.txt"
-    words.write_text("云原生数据库 10 n\n", "utf-8")
-    stop_words.write_text("\ufeff发布\r\n", "utf-8")
+    words.write_text("云原生数据库\t10\tn\n", "utf-8")
+    stop_words.write_text("\ufeff发布\u200b\r\n", "utf-8")
     settings = {**SMALL, "tokenizer": None, "epochs": 1}
     classifier = Classifier(**settings, user_dictionary=words, stop_words=stop_words)
     classifier.fit(TEXTS, LABELS).save(tmp_path / "model")
@@ -48,11 +48,27 @@ def test_the_folder_holds_all_that_prediction_needs(tmp_path):
     assert same_weights(loaded.fit(TEXTS, LABELS), classifier)
 
 
+def test_a_loaded_model_no_longer_depends_on_its_files(fitted, folder):
+    loaded = fastcnn.load(folder)
+    (weights,) = folder.glob("weights-*")
+    with open(weights, "r+b") as file:
+        file.write(bytes(weights.stat().st_size))
+    assert same_weights(loaded, fitted)
+    np.testing.assert_array_equal(loaded.fitted.encoder.pairs, fitted.fitted.encoder.pairs)
+
+
+@pytest.mark.parametrize("widths", [range(2, 4), np.array([2, 3])])
+def test_settings_from_any_sequence_can_be_saved(widths, tmp_path):
+    Classifier(**{**SMALL, "epochs": 1}, kernel_sizes=widths).fit(TEXTS, LABELS).save(tmp_path)
+    assert fastcnn.load(tmp_path).kernel_sizes == [2, 3]
+
+
 def test_a_tokenizer_function_must_be_given_again(tmp_path):
     classifier = Classifier(**{**SMALL, "tokenizer": list, "epochs": 1}).fit(TEXTS, LABELS)
     classifier.save(tmp_path)
-    with pytest.raises(ValueError, match="tokenizer="):
-        fastcnn.load(tmp_path)
+    for wrong in (None, "char"):
+        with pytest.raises(ValueError, match="tokenizer="):
+            fastcnn.load(tmp_path, tokenizer=wrong)
     loaded = fastcnn.load(tmp_path, tokenizer=list)
     np.testing.assert_array_equal(loaded.predict_proba(TEXTS), classifier.predict_proba(TEXTS))
 
@@ -78,6 +94,7 @@ def test_a_failed_save_leaves_the_earlier_model(
 
 def test_saving_replaces_a_model_and_nothing_else(other, folder):
     (folder / "notes.txt").write_text("mine")
+    (folder / ".model.json.0123abcd.partial").write_text("left by a kill")
     other.save(folder)
     assert same_weights(fastcnn.load(folder), other)
     assert len(list(folder.iterdir())) == 3

@@ -9,7 +9,7 @@ import torch
 import fastcnn
 from fastcnn import Classifier
 from fastcnn.training import loop
-from fastcnn.training.fit import Examples, hold_out
+from fastcnn.training.examples import Examples, hold_out
 from fastcnn.training.learner import TextCNNLearner
 from fastcnn.training.optimizers import ADADELTA, RowAdadelta
 from tests.classifier.sample import LABELS, SAMPLE, SMALL, TEXTS, same_weights
@@ -78,6 +78,7 @@ def test_rows_left_out_are_reported():
         Classifier(**{**SMALL, "epochs": 1}).fit(
             [*TEXTS, "", " "], [*LABELS, "food", "food"], dev=(["a", "b"], ["food", "travel"])
         )
+    assert {warning.filename for warning in caught} == {__file__}
     assert "2 training rows with empty text" in str(caught[0].message)
     assert "1 dev rows with labels not in training: 'travel'" in str(caught[1].message)
 
@@ -116,6 +117,21 @@ def test_resuming_equals_an_uninterrupted_run(preset, tmp_path, monkeypatch):
     assert steps[0] == 12
     assert same_weights(whole, resumed)
     assert whole.history_ == resumed.history_
+
+
+def test_other_widths_share_the_default_filters():
+    long = [text * 60 for text in TEXTS[:8]]  # whose default is 512 and 128 filters
+    classifier = Classifier(kernel_sizes=(2, 3, 4), embed_dim=8, epochs=1).fit(long, LABELS[:8])
+    assert classifier.fitted.settings["num_filters"] == 213
+
+
+@pytest.mark.parametrize(
+    ("preset", "optimizer", "rate"), [(None, "adadelta", 1), ("kim", "adam", 1e-3)]
+)
+def test_another_optimizer_brings_a_rate_that_it_learns_at(preset, optimizer, rate):
+    classifier = Classifier(preset, optimizer=optimizer, epochs=8, embed_dim=32, batch_size=8)
+    assert classifier.fit(TEXTS, LABELS).score(TEXTS, LABELS) > 0.8
+    assert classifier.fitted.settings["learning_rate"] == rate
 
 
 def test_row_adadelta_follows_pytorchs():

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from fastcnn.text import files
-from fastcnn.text.dataset import find_files, label_set, read_training_file
+from fastcnn.text.dataset import distinct_labels, file_for, find_files, read_training_file
 from fastcnn.text.layout import ReadOptions
 from fastcnn.text.reader import Reader
 
@@ -49,6 +49,7 @@ LAYOUTS = {
     "padded-title.csv": "Export,\n,\n" + CSV + ",\n",
     "title.txt": "My data\n" + TSV,
     "joined.csv": table([("text", "label"), *ROWS[:6], ("text", "label"), *ROWS[6:]]),
+    "joined-marks.csv": table([("text", "label"), *ROWS[:6], ("\ufefftext", "label"), *ROWS[6:]]),
     "rows.jsonl": JSONL,
     "fasttext.txt": lines("__label__{label} {text}"),
     "space.all": lines("{id} {text}"),
@@ -173,6 +174,7 @@ def test_other_encodings_need_the_option(write, encoding):
         ("a.tsv", TSV + "\tsome text\n", "line 13: the label is missing"),
         ("a.csv", CSV + '"open,food\n' + CSV, "line 14: unbalanced quotes"),
         ("a.jsonl", JSONL + '{"text": "a"}\n', "line 13: the field 'label' is missing"),
+        ("a.jsonl", JSONL + '{"text": "a", "label": NaN}\n', "line 13: the label is missing"),
         ("a.jsonl", JSONL + '{"text": \n', "line 13: not valid JSON"),
         ("a.txt", LAYOUTS["fasttext.txt"] + "bare\n", "line 13: no __label__ label"),
         ("a.csv", "text,a,b\n" + "some text,0,1\n" * 12 + "more,x,1\n", "line 14: expected 0 or 1"),
@@ -217,7 +219,71 @@ def test_a_class_file_that_does_not_fit_is_refused(write):
     write("class.txt", "only\ntwo\n")
     with pytest.raises(ValueError, match="--classes none"):
         read(path)
-    assert label_set(read_training_file(path, classes="none")[0]) == {"0", "1", "2"}
+    assert distinct_labels(read_training_file(path, classes="none")[0]) == {"0", "1", "2"}
+
+
+@pytest.mark.parametrize("top", ["Label", "# one class to a line"])
+def test_a_heading_in_the_class_file_does_not_shift_the_names(write, top):
+    write("class.txt", "\n".join([top, *NAMES]))
+    assert read(write("train.txt", LAYOUTS["text-id.txt"])) == ROWS
+
+
+def test_a_spare_class_name_is_pointed_out(write):
+    write("class.txt", "\n".join(["My topics", *NAMES]))
+    with pytest.warns(UserWarning, match="check that 0 is 'My topics'"):
+        read(write("train.txt", LAYOUTS["text-id.txt"]))
+
+
+def test_a_row_without_text_does_not_cost_the_class_names(write):
+    write("class.txt", "\n".join(NAMES))
+    assert read(write("train.txt", LAYOUTS["text-id.txt"] + "\t-\n"))[:-1] == ROWS
+
+
+@pytest.mark.parametrize(
+    ("name", "total"),
+    [
+        ("text-id.txt", "Total\t12"),
+        ("label-text.txt", "合计\t12"),
+        ("id-name-text.txt", "12\tTOTAL:\t"),
+        ("header.csv", "Grand Total,"),
+        ("pandas.csv", "Total,,12"),
+        ("own-names.csv", 'Sum,"1,200"'),
+    ],
+)
+def test_a_total_row_is_no_data(write, name, total):
+    write("class.txt", "\n".join(NAMES))
+    path = write(name, f"{LAYOUTS[name]}\n{total}\n\n")
+    with pytest.warns(UserWarning, match=r"line 1\d is skipped as a total") as caught:
+        rows, source = read_training_file(path)
+        assert [row[1:] for row in rows] == ROWS
+        for needs_labels in (True, False):
+            reader = source.reader(path, ReadOptions(), NAMES, needs_labels)
+            assert [row.text for row in reader] == [text for text, _ in ROWS]
+    assert len(caught) == 3
+
+
+def test_a_last_row_that_could_be_data_is_kept(write):
+    assert read(write("a.tsv", lines("{text}\t{id}") + "total\t1\n"))[-1] == ("total", "1")
+    receipts = "label,text\n" + "total,12 euros\nitem,green tea\n" * 6 + "total,40.00\n"
+    assert read(write("a.csv", receipts))[-1] == ("40.00", "total")
+    flags = "text,a,b\n" + "some text,0,1\nmore text,1,0\n" * 6
+    assert read(write("a.csv", flags + "Total,1,0\n"))[-1] == ("Total", ["a"])
+    with pytest.warns(UserWarning, match="as a total"):
+        assert len(read(write("a.csv", flags + "Total,6,6\n"))) == 12
+
+
+def test_an_unusual_delimiter_is_remembered_from_training(write):
+    path = write("a.txt", lines("{label}~{text}"))
+    rows, source = read_training_file(path, ReadOptions(delimiter="~"))
+    assert list(source.reader(path, ReadOptions(), NAMES)) == rows
+    with pytest.raises(ValueError, match="jsonl takes no --delimiter"):
+        read(path, delimiter="~", format="jsonl")
+
+
+def test_the_header_option_reaches_label_space_text(write):
+    assert read(write("a.txt", "food notes\n" + lines("{label} {text}")), header=True) == ROWS
+    path = write("a.txt", "other first row\n" + lines("{id} {text}"))
+    assert read(path, header=False)[0] == ("first row", "other")
 
 
 def test_the_files_of_a_folder(write, tmp_path):
@@ -228,3 +294,9 @@ def test_the_files_of_a_folder(write, tmp_path):
     write("train.tsv", "")
     with pytest.raises(ValueError, match="several train files"):
         find_files(tmp_path)
+    assert file_for("test", tmp_path).name == "a_test.csv"
+
+
+def test_a_named_file_settles_what_the_folder_leaves_open(write, tmp_path):
+    train, test, _ = (write(name, "") for name in ("train.csv", "test_a.csv", "test_b.csv"))
+    assert find_files(tmp_path, dev=None, test=test) == {"train": train, "test": test}

@@ -87,6 +87,27 @@ def test_vocabulary_pairs_and_padding():
     assert encoded.padded(4, 2).tolist() == [[5, 3, UNKNOWN, PAD], [PAD] * 4, [3, PAD, PAD, PAD]]
 
 
+@pytest.mark.parametrize("text", ["", "a c", "c a c b z a c"])
+def test_one_text_is_encoded_as_in_a_batch(text):
+    corpus = Corpus.read(Tokenizer("english"), ["b a c", "a c b"], 9, 1)
+    vocabulary, _ = corpus.vocabulary(1, 100, 2, 100)
+    expected = vocabulary.encode([text], 6).padded(6, 2)
+    np.testing.assert_array_equal(vocabulary.encode_one(text, 6, 2), expected)
+
+
+def test_a_user_dictionary_is_read_once_and_not_for_each_text():
+    class Counted(tuple):
+        reads = 0
+
+        def __iter__(self):
+            Counted.reads += 1
+            return super().__iter__()
+
+    tokenizer = Tokenizer("jieba", (), Counted(DICTIONARY))
+    assert tokenizer.prepare(["云原生数据库"] * 5, 9) == ["云原生数据库"] * 5
+    assert Counted.reads == 1
+
+
 def test_a_long_text_is_segmented_only_as_far_as_it_is_read():
     seen = []
     tokenizer = Tokenizer(CUSTOM, ["x"], cut=lambda text: seen.append(text) or text.split())
@@ -100,6 +121,7 @@ def test_jieba_gives_the_same_tokens_for_any_worker_count(monkeypatch):
     texts = [f"我们的云原生数据库发布第{n}版" for n in range(40)]
     assert tokenizer(texts[0])[:2] == ["我们", "云原生数据库"]
     assert tokenizer.prepare(texts, 50, workers=3) == tokenizer.prepare(texts, 50, workers=1)
+    assert pickle.loads(pickle.dumps(tokenizer))(texts[0]) == tokenizer(texts[0])
     assert "云原生数据库" not in importlib.import_module("jieba").dt.FREQ
 
 
@@ -118,7 +140,7 @@ def test_the_script_of_the_data():
     assert not is_unspaced(["A trip to 北京 in the spring"])
 
 
-VECTORS = "Apple 9 9\napple 1 2\n. . . 7 7\n中 3 -4e-1 \nunused 5 6\n"
+VECTORS = "Apple 9 9\n apple  1\t2\n  8 8\n. . . 7 7\n中 3 -4e-1 \nunused 5 6\n"
 TOKENS = ["中", "pear", "apple"]
 
 
@@ -135,7 +157,7 @@ def test_word2vec_text(tmp_path, header, name):
 @pytest.mark.parametrize("line", ["pear 1", "pear 1 2 3", "pear 1 x", "pear nan 1"])
 def test_a_bad_vector_is_named(tmp_path, line):
     (tmp_path / "v.txt").write_text(f"{VECTORS}{line}\n", "utf-8")
-    with pytest.raises(ValueError, match=r"v\.txt, line 6"):
+    with pytest.raises(ValueError, match=r"v\.txt, line 7"):
         read_vectors(tmp_path / "v.txt", TOKENS)
 
 
@@ -146,3 +168,7 @@ def test_npz_vectors_need_their_words(tmp_path):
     assert table.tolist() == [[3, 4], [0, 0], [1, 2]]
     with pytest.raises(ValueError, match="--vector-words"):
         read_vectors(tmp_path / "v.npz", TOKENS)
+    with pytest.raises(ValueError, match="names its own words"):
+        read_vectors(tmp_path / "v.txt", TOKENS, tmp_path / "words.txt")
+    with pytest.raises(ValueError, match="is binary"):
+        read_vectors(tmp_path / "v.bin.gz", TOKENS)

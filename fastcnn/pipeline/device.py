@@ -1,0 +1,22 @@
+"""The device that a model trains or predicts on."""
+
+import os
+
+import torch
+
+
+def choose_device(name: str | None) -> torch.device:
+    """`name`, or this process's GPU if there is one."""
+    if name is None:
+        if not torch.cuda.is_available():
+            return torch.device("cpu")
+        name = "cuda"
+    try:
+        device = torch.device(name)
+        if device.type == "cuda" and device.index is None and "LOCAL_RANK" in os.environ:
+            device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).splitlines()[0]
+        raise ValueError(f"device {name!r} cannot be used: {reason}") from None
+    return device

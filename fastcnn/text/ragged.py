@@ -1,0 +1,48 @@
+"""Rows of ids of differing lengths, and padded batches of them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastcnn.text.lexicon import Ids
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """The ids of many texts, end to end."""
+
+    ids: Ids
+    lengths: Ids
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @cached_property
+    def starts(self) -> NDArray[np.int64]:
+        return np.cumsum(self.lengths, dtype=np.int64) - self.lengths
+
+    @property
+    def longest(self) -> int:
+        return int(self.lengths.max(initial=0))
+
+    def take(self, rows: NDArray[np.int64]) -> "Ragged":
+        lengths = self.lengths[rows]
+        shifts = self.starts[rows] - (np.cumsum(lengths) - lengths)
+        return Ragged(self.ids[np.arange(lengths.sum()) + np.repeat(shifts, lengths)], lengths)
+
+    def part(self, rows: slice) -> "Ragged":
+        lengths, start = self.lengths[rows], self.starts[rows.start]
+        return Ragged(self.ids[start : start + lengths.sum()], lengths)
+
+    def padded(self, max_length: int, margin: int) -> Ids:
+        """[texts, width], with `margin` pads after the longest text, up to `max_length`.
+
+        Once a filter's width of padding follows a text, more adds no new window. So with that
+        margin a text scores as it would padded to `max_length`, whatever else is in its batch.
+        """
+        width = min(max_length, self.longest + margin)
+        batch = np.zeros((len(self), width), np.int32)  # PAD is 0
+        batch[np.arange(width, dtype=np.int32) < self.lengths[:, None]] = self.ids
+        return batch

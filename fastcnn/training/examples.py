@@ -1,0 +1,74 @@
+"""Texts with their labels: checked, and split into those to train on and those to judge by."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fastcnn.pipeline.labels import Label, Labels, as_list, label_rows
+from fastcnn.training.session import Session
+
+
+@dataclass(frozen=True)
+class Examples:
+    texts: list[str]
+    labels: list[list[Label]]
+
+    def take(self, rows: Sequence[int]) -> "Examples":
+        return Examples([self.texts[row] for row in rows], [self.labels[row] for row in rows])
+
+
+def read_examples(texts: Any, labels: Any, form: str | None = None) -> tuple[Examples, str, int]:
+    """The examples, with the labels' form and width as `label_rows` gives them."""
+    texts = as_list(texts, "texts")
+    rows, form, width = label_rows(labels, form)
+    if len(texts) != len(rows):
+        raise ValueError(f"there are {len(texts):,} texts but {len(rows):,} labels")
+    for index, text in enumerate(texts):
+        if not isinstance(text, str):
+            raise TypeError(f"text {index} is {text!r:.40}, not a str")
+    return Examples(texts, rows), form, width
+
+
+def with_text(train: Examples, session: Session) -> Examples:
+    filled = [row for row, text in enumerate(train.texts) if text and not text.isspace()]
+    if empty := len(train.texts) - len(filled):
+        session.notice(f"Left out {empty:,} training rows with empty text")
+        return train.take(filled)
+    return train
+
+
+def hold_out(examples: Examples, fraction: float, seed: int) -> tuple[Examples, Examples]:
+    """A train and a dev split with the classes in proportion. Every label stays in train."""
+    order = np.random.default_rng(seed).permutation(len(examples.texts)).tolist()
+    order.sort(key=examples.labels.__getitem__)
+    train: list[int] = []
+    dev: list[int] = []
+    seen: set[Label] = set()
+    for place, row in enumerate(order):
+        if len(dev) < int((place + 1) * fraction) and seen.issuperset(examples.labels[row]):
+            dev.append(row)
+        else:
+            train.append(row)
+            seen.update(examples.labels[row])
+    return examples.take(sorted(train)), examples.take(sorted(dev))
+
+
+def read_dev(pair: Any, labels: Labels, session: Session) -> Examples:
+    """The dev examples whose labels occur in training."""
+    if not isinstance(pair, Sequence) or len(pair) != 2:
+        raise TypeError("dev must be a pair: (texts, labels)")
+    dev, _, _ = read_examples(pair[0], pair[1], labels.form)
+    if not labels.is_multi and any(len(row) != 1 for row in dev.labels):
+        raise ValueError("the training texts have one label each, but a dev text does not")
+    unseen = {label for row in dev.labels for label in row} - labels.index.keys()
+    if unseen:
+        usable = [row for row, found in enumerate(dev.labels) if unseen.isdisjoint(found)]
+        names = ", ".join(sorted(map(repr, unseen))[:10])
+        if not usable:
+            raise ValueError(f"none of the dev labels occurs in training: {names}")
+        left_out = len(dev.texts) - len(usable)
+        session.notice(f"Left out {left_out:,} dev rows with labels not in training: {names}")
+        return dev.take(usable)
+    return dev
