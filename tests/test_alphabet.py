@@ -67,7 +67,7 @@ def test_unfinished_phrase_at_the_end_of_a_run_is_read_as_pypinyin_reads_it():
 
 
 def test_aligned_form_has_one_entry_per_character():
-    assert aligned_pinyin("a 銀行😀银行", "tones")[-3:] == ["😀", "yi2n", "ha2ng"]
+    assert aligned_pinyin("a 銀行😀银行")[-3:] == ["😀", "yin", "hang"]
     text = tangled_phrases(random.Random(1), 500)
     assert aligned_pinyin(text) == lazy_pinyin(text, errors=list)
     assert len(aligned_pinyin(text)) == len(text)
@@ -75,7 +75,7 @@ def test_aligned_form_has_one_entry_per_character():
 
 def test_default_alphabet():
     encoder = CharEncoder()
-    ids = encoder([DEFAULT_ALPHABET, "Ａ b€\ud800z", ""])
+    ids = encoder.encode([DEFAULT_ALPHABET, "Ａ b€\ud800z", ""])
     assert encoder.alphabet_size == 69
     assert (ids.shape, ids.dtype) == ((3, 1014), torch.int64)
     assert ids[0, :70].tolist() == [*range(1, 70), 0]
@@ -86,14 +86,14 @@ def test_default_alphabet():
 
 def test_own_alphabet_may_hold_spaces_capitals_and_any_script():
     encoder = CharEncoder("Aя 😀", length=6, lowercase=False)
-    assert encoder(["aAя 😀😁", "A a"]).tolist() == [[0, 1, 2, 3, 4, 0], [1, 3, 0, 0, 0, 0]]
+    assert encoder.encode(["aAя 😀😁", "A a"]).tolist() == [[0, 1, 2, 3, 4, 0], [1, 3, 0, 0, 0, 0]]
 
 
 @settings(derandomize=True, deadline=None, max_examples=100)
 @given(st.lists(st.text(max_size=300), max_size=4), st.integers(1, 80))
 def test_encoding_equals_the_plain_definition(texts, length):
     encoder = CharEncoder(DEFAULT_ALPHABET + "éσς가", length)
-    assert encoder(texts).tolist() == [plain_encoding(encoder, text) for text in texts]
+    assert encoder.encode(texts).tolist() == [plain_encoding(encoder, text) for text in texts]
 
 
 @pytest.mark.parametrize("pinyin", [None, *STYLES])
@@ -102,7 +102,7 @@ def test_long_texts_are_cut_as_if_converted_whole(pinyin):
     for length in range(1, 400, 9):
         encoder = CharEncoder(DEFAULT_ALPHABET + "é각", length, pinyin)
         texts = [tangled_phrases(generator, 150), "e\u0301" * 600, "\u1100\u1161\u11a8" * 600]
-        assert encoder(texts).tolist() == [plain_encoding(encoder, text) for text in texts]
+        assert encoder.encode(texts).tolist() == [plain_encoding(encoder, text) for text in texts]
 
 
 def test_only_the_start_of_a_long_text_is_converted(monkeypatch):
@@ -110,15 +110,15 @@ def test_only_the_start_of_a_long_text_is_converted(monkeypatch):
     monkeypatch.setattr(
         alphabet, "to_pinyin", lambda text, style: converted.append(text) or to_pinyin(text, style)
     )
-    CharEncoder(pinyin="plain")(["银行的行动。" * 200_000])
+    CharEncoder(pinyin="plain").encode(["银行的行动。" * 200_000])
     assert 0 < sum(map(len, converted)) < 1014
 
 
 def test_encoder_survives_saving():
     encoder = CharEncoder("abcgnhiy", 12, "tones")
-    expected = encoder(["银行"])
+    expected = encoder.encode(["银行"])
     for copy in (CharEncoder(**dataclasses.asdict(encoder)), pickle.loads(pickle.dumps(encoder))):
-        assert torch.equal(copy(["银行"]), expected)
+        assert torch.equal(copy.encode(["银行"]), expected)
 
 
 @pytest.mark.parametrize(
@@ -131,9 +131,9 @@ def test_encoder_survives_saving():
         (lambda: CharEncoder(length=0), "positive integer"),
         (lambda: CharEncoder(pinyin=True), "pinyin style"),
         (lambda: to_pinyin("好", "tone3"), "'tone3'"),
-        (lambda: CharEncoder()("one text"), "list of texts"),
-        (lambda: CharEncoder()(["text", None]), "NoneType"),
-        (lambda: CharEncoder()(["text"], torch.float32), "float32"),
+        (lambda: CharEncoder().encode("one text"), "list of texts"),
+        (lambda: CharEncoder().encode(["text", None]), "NoneType"),
+        (lambda: CharEncoder().encode(["text"], torch.float32), "float32"),
     ],
 )
 def test_bad_input_is_named(call, message):

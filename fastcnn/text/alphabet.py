@@ -86,8 +86,6 @@ class CharEncoder:
         ids[:, :longest][filled] = self._ids.take(_code_points("".join(heads)), mode="clip")
         return torch.from_numpy(ids)
 
-    __call__ = encode
-
     def _convert(self, text: str) -> str:
         text = unicodedata.normalize("NFKC", text)
         if self.pinyin and not text.isascii():

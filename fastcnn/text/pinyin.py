@@ -28,9 +28,9 @@ def to_pinyin(text: str, style: PinyinStyle = "plain") -> str:
     return separator.join(filter(None, pieces))
 
 
-def aligned_pinyin(text: str, style: PinyinStyle = "plain") -> list[str]:
-    """Return one string per character of ``text``: its syllable, or itself if it has none."""
-    speller = _speller(style)
+def aligned_pinyin(text: str) -> list[str]:
+    """Return one string per character of ``text``: its toneless syllable, or itself."""
+    speller = _speller("plain")
     aligned: list[str] = []
     for index, piece in enumerate(speller.han_runs.split(text)):
         aligned += speller.spell(piece) if index % 2 else piece

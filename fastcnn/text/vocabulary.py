@@ -48,7 +48,7 @@ class Vocabulary:
         return self.paired(Ragged(*self._lexicon.lookup(prepared, limit)))
 
     def encode_one(self, text: str, limit: int, margin: int) -> NDArray[np.int64]:
-        """`encode([text], limit).padded(limit, margin)`, for a third of the cost."""
+        """`encode([text], limit).padded(limit, margin)`, without the cost of batching."""
         ids, lengths = self._lexicon.lookup(self.tokenizer.prepare((text,), limit), limit)
         size = len(ids)
         batch = np.zeros((1, min(limit, size + margin)), np.int64)  # PAD is 0
