@@ -50,12 +50,11 @@ def _settings(monkeypatch):
     with fastcnn.use_backend("triton"):
         yield
     torch.set_float32_matmul_precision("highest")
-    torch._dynamo.reset()
     torch.cuda.empty_cache()
 
 
 def compiled(module):
-    """Without its own CUDA graphs, so that one compilation serves both kinds of row."""
+    """Without its own CUDA graphs, so that one compilation serves every row of its shapes."""
     options = {"mode": "max-autotune-no-cudagraphs"} if HAS_GPU else {"backend": "eager"}
     return peers.compiled(module, **options)
 
@@ -70,6 +69,7 @@ def repeated(function, inputs, graph):
     if not HAS_GPU:
         return steps
     run = capture(steps)[0].replay if graph else steps
+    run()  # so that no compilation is mistaken for the time of a call
     return lambda: (run(), torch.cuda.synchronize())
 
 
@@ -151,38 +151,7 @@ def all_forms(model, scale):
     return {**eager_forms(model, scale), "torch.compile": compiled(peers.ChannelsLast(model))}
 
 
-@each_scale
-@each_precision
-@each_workload
-def test_forward_backward(race, workload, precision, scale):
-    model, batches = text_cnn(workload, scale)
-    steps = agreeing_trainers(model, all_forms(model, scale), batches[0][0], precision)
-    race("forward + backward", label(workload.name, scale, precision), *steps, batches, target=4)
-
-
-@pytest.mark.parametrize("frozen", [False, True], ids=["forward", "frozen"])
-@each_scale
-@each_precision
-@each_workload
-@torch.no_grad()
-def test_inference(race, workload, precision, scale, frozen):
-    model, batches = text_cnn(workload, scale)
-    model, texts = model.eval().to(PRECISIONS[precision]), [ids for ids, _ in batches]
-    ours = fastcnn.freeze(model, table_dtype=PRECISIONS[precision]) if frozen else model
-    forms = all_forms(model, scale)
-    assert_agree(ours, forms, texts[0], TOLERANCES[precision])
-    work, target = ("frozen", 5) if frozen else ("forward", 2)
-    race(work, label(workload.name, scale, precision), ours, forms, texts, target)
-
-
-@each_scale
-@each_precision
-@each_workload
-def test_cuda_fallback(race, workload, precision, scale):
-    model, batches = text_cnn(workload, scale)
-    steps = agreeing_trainers(model, eager_forms(model, scale), batches[0][0], precision, "cuda")
-    name = label(workload.name, scale, precision)
-    race("CUDA C++ forward + backward", name, *steps, batches, target=1)
+# The quickest rows come first, and last the one whose peer takes longest to compile.
 
 
 @pytest.mark.parametrize("race", ["graphs"], indirect=True)  # the kernel's time, not Python's
@@ -226,24 +195,6 @@ def test_lrn(race, precision, scale, layout, backward):
         row["notes"] = f"{2 * copied * dtype.itemsize / row['fastcnn'] / 1e9:,.0f} GB/s"
 
 
-@each_scale
-@each_precision
-def test_charfcn(race, precision, scale, request):
-    torch.manual_seed(0)
-    sizes = {} if HAS_GPU else {"layers": [(8, 3, 2)], "hidden": 8, "length": 20}
-    model = fastcnn.LRNCharFCN(4, **sizes).to(DEVICE)
-    plain = fastcnn.reference.LRNCharFCN(4, **sizes).to(DEVICE)
-    plain.load_state_dict(model.state_dict())
-    model.skip_blank_tail = request.node.callspec.params["race"] != "graphs"
-    batches = character_batches(False, (128 if HAS_GPU else 1) * scale)
-    batches = on_device(batches, min(STEPS, 4 if scale == 1 else 1))
-    batches = [(ids[:, : sizes.get("length")], labels) for ids, labels in batches]
-    forms = {peers.TUTORIAL: plain, "torch.compile": compiled(plain)}
-    steps = agreeing_trainers(model, forms, batches[0][0][:16], precision)
-    name = label("AG News", scale, precision)
-    race("LRN-CharFCN forward + backward", name, *steps, batches, target=3)
-
-
 @pytest.mark.parametrize("race", ["graphs"], indirect=True)
 @pytest.mark.parametrize("length", [32, 128, 512] if HAS_GPU else [9])
 @each_precision
@@ -264,3 +215,55 @@ def test_backward_routes(race, precision, length, monkeypatch):
     monkeypatch.setattr(tiles, "SCATTER_FROM_LENGTH", 0)  # restores it afterwards
     ours, others = scattering_from(length + 1), {"atomics": scattering_from(0)}
     race("backward on tensor cores", f"length {length} {precision}", ours, others, batches)
+
+
+@each_scale
+@each_precision
+@each_workload
+def test_forward_backward(race, workload, precision, scale):
+    model, batches = text_cnn(workload, scale)
+    steps = agreeing_trainers(model, all_forms(model, scale), batches[0][0], precision)
+    race("forward + backward", label(workload.name, scale, precision), *steps, batches, target=4)
+
+
+@pytest.mark.parametrize("frozen", [False, True], ids=["forward", "frozen"])
+@each_scale
+@each_precision
+@each_workload
+@torch.no_grad()
+def test_inference(race, workload, precision, scale, frozen):
+    model, batches = text_cnn(workload, scale)
+    model, texts = model.eval().to(PRECISIONS[precision]), [ids for ids, _ in batches]
+    ours = fastcnn.freeze(model, table_dtype=PRECISIONS[precision]) if frozen else model
+    forms = all_forms(model, scale)
+    assert_agree(ours, forms, texts[0], TOLERANCES[precision])
+    work, target = ("frozen", 5) if frozen else ("forward", 2)
+    race(work, label(workload.name, scale, precision), ours, forms, texts, target)
+
+
+@each_scale
+@each_precision
+@each_workload
+def test_cuda_fallback(race, workload, precision, scale):
+    model, batches = text_cnn(workload, scale)
+    steps = agreeing_trainers(model, eager_forms(model, scale), batches[0][0], precision, "cuda")
+    name = label(workload.name, scale, precision)
+    race("CUDA C++ forward + backward", name, *steps, batches, target=1)
+
+
+@each_scale
+@each_precision
+def test_charfcn(race, precision, scale, request):
+    torch.manual_seed(0)
+    sizes = {} if HAS_GPU else {"layers": [(8, 3, 2)], "hidden": 8, "length": 20}
+    model = fastcnn.LRNCharFCN(4, **sizes).to(DEVICE)
+    plain = fastcnn.reference.LRNCharFCN(4, **sizes).to(DEVICE)
+    plain.load_state_dict(model.state_dict())
+    model.skip_blank_tail = request.node.callspec.params["race"] != "graphs"
+    batches = character_batches(False, (128 if HAS_GPU else 1) * scale)
+    batches = on_device(batches, min(STEPS, 4 if scale == 1 else 1))
+    batches = [(ids[:, : sizes.get("length")], labels) for ids, labels in batches]
+    forms = {peers.TUTORIAL: plain, "torch.compile": compiled(plain)}
+    steps = agreeing_trainers(model, forms, batches[0][0][:16], precision)
+    name = label("AG News", scale, precision)
+    race("LRN-CharFCN forward + backward", name, *steps, batches, target=3)

@@ -90,14 +90,52 @@ def test_frozen_model_replays_from_a_cuda_graph(gpu_target, budget):
         torch.testing.assert_close(logits, model(ids).detach(), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_compiled_model_gives_the_eager_gradients(gpu_target, mode):
+    model, draw = text_cnn()
+    twin = copy.deepcopy(model)
+    torch.compiler.reset()
+    compiled = torch.compile(model, mode=mode, fullgraph=True)
+    for _ in range(4):  # Inductor's graphs are replayed from the third call
+        ids = draw()
+        for each in (compiled, twin):
+            each.zero_grad()
+            backward(each, ids)
+        ours, theirs = ([p.grad for p in each.parameters()] for each in (model, twin))
+        torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "adam", "adadelta"])
+def test_classifier_trains_on_the_gpu_and_its_model_opens_on_the_cpu(optimizer, tmp_path):
+    texts, labels = ["a late goal won the match", "the bank raised its rates"] * 40, [0, 1] * 40
+    sizes = {"embed_dim": 16, "num_filters": 16, "epochs": 8, "batch_size": 16}
+    rate = 1.0 if optimizer == "adadelta" else 0.01
+    classifier = fastcnn.Classifier(
+        tokenizer="english", optimizer=optimizer, learning_rate=rate, **sizes
+    ).fit(texts, labels)
+    assert classifier.fitted.device.type == "cuda"
+    assert classifier.predict(texts[:2]).tolist() == [0, 1]
+    assert len(classifier.explain(texts[:2])) == 2
+    classifier.save(tmp_path)
+    expected = fastcnn.load(tmp_path, device="cpu").predict_proba(texts[:2])
+    torch.testing.assert_close(classifier.predict_proba(texts[:2]), expected, rtol=0, atol=1e-2)
+
+
 @pytest.mark.parametrize("sparse", [False, True], ids=["dense", "sparse"])
 def test_nothing_waits_for_the_gpu(gpu_target, sparse):
     model, draw = text_cnn(sparse=sparse)
     serving, ids = fastcnn.freeze(model, 1 << 20), draw()
     x = torch.randn(4, 256, 9, device="cuda", requires_grad=True)
+    optimizer = fastcnn.optim.Adam(model.parameters())
+    backward(model, ids)
+    optimizer.step()  # the first one copies its marks to the GPU
+    model.zero_grad()
     torch.cuda.set_sync_debug_mode("error")
     try:
         backward(model, ids)
+        if gpu_target.backend == "triton":
+            fastcnn.optim.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
         serving(ids)
         functional.relu_pool_lrn(x, 3, 9).sum().backward()
     finally:
