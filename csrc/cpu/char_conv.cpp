@@ -92,7 +92,7 @@ void accumulate(const Kernels<T>& kernels, const Shape& shape, const T* grad, Si
   for (int64_t offset = 0; offset < shape.span(); offset += shape.channels) {
     for (int64_t o = 0; o < outs.count; ++o) {
       if (ends[o + 1] == ends[o]) continue;
-      kernels.add_terms(terms + ends[o], ends[o + 1] - ends[o], offset, count,
+      kernels.add_terms(terms + ends[o], ends[o + 1] - ends[o], offset, count, false,
                         out(outs.first + o) + offset);
     }
   }

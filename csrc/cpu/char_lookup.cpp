@@ -27,8 +27,7 @@ Tensor forward(int64_t level, const Tensor& id_tensor, const Tensor& table_tenso
       for (int64_t tap = 0; tap < width; ++tap) {
         terms[tap] = {table + (tap * symbols + window[tap]) * filters, 1};
       }
-      std::fill_n(scores + row * filters, filters, T(0));
-      kernels.add_terms(terms.data(), width, 0, filters, scores + row * filters);
+      kernels.add_terms(terms.data(), width, 0, filters, true, scores + row * filters);
     }
   });
   return result;
@@ -55,7 +54,8 @@ Tensor backward(int64_t level, const Tensor& grad_tensor, const Tensor& id_tenso
       const int64_t* window = ids + row / windows * length + row % windows;
       const Term<T> term{grad + row * filters, 1};
       for (int64_t tap = 0; tap < width; ++tap) {
-        kernels.add_terms(&term, 1, 0, filters, table + (tap * symbols + window[tap]) * filters);
+        kernels.add_terms(&term, 1, 0, filters, false,
+                          table + (tap * symbols + window[tap]) * filters);
       }
     }
   });

@@ -15,8 +15,9 @@ struct Chunk {
 
   Chunk() = default;
 
+  // `texts` is a copy, so that it stays in registers.
   template <class T>
-  Chunk(const Texts& texts, int64_t begin, int64_t end, const std::vector<Filters<T>>& layers)
+  Chunk(const Texts texts, int64_t begin, int64_t end, const std::vector<Filters<T>>& layers)
       : first_text(begin), sizes(end - begin), starts(end - begin) {
     int64_t widest = 0, left = 0, right = 0;
     for (const auto& layer : layers) {
@@ -24,19 +25,21 @@ struct Chunk {
       left = std::max(left, layer.left);
       right = std::max(right, layer.right);
     }
-    Slots distinct(std::min((end - begin) * texts.length, texts.rows) + 1);
-    slots.reserve((end - begin) * (left + texts.length + right) + kLookahead);
-    origin.reserve(slots.capacity());
+    Slots distinct((end - begin) * texts.length, texts.rows);
+    const int64_t most = (end - begin) * (left + std::max(texts.length + right, widest));
+    const Scratch memory(2 * most * sizeof(int32_t));
+    int32_t *const slot_list = memory.as<int32_t>(), *const origin_list = slot_list + most;
+    int64_t count = 0;
     const auto append = [&](int32_t slot, int64_t position) {
-      slots.push_back(slot);
-      origin.push_back(static_cast<int32_t>(position));
+      slot_list[count] = slot;
+      origin_list[count++] = static_cast<int32_t>(position);
     };
 
     for (int64_t b = begin; b < end; ++b) {
       const int64_t length =
           texts.lengths ? std::min(texts.lengths[b], texts.length) : texts.length;
       for (int64_t t = -left; t < 0; ++t) append(distinct.of(kOutside), t);
-      starts[b - begin] = slots.size();
+      starts[b - begin] = count;
       for (int64_t t = 0, stop; t < length; t = stop) {
         const int64_t id = texts.id(b, t);
         for (stop = t + 1; stop < length && texts.repeats(b, stop);) ++stop;
@@ -46,13 +49,15 @@ struct Chunk {
         append(slot, t);
         for (int64_t at = std::max(t + 1, stop - widest + 1); at < stop; ++at) append(slot, at);
       }
-      sizes[b - begin] = static_cast<int32_t>(slots.size() - starts[b - begin]);
+      sizes[b - begin] = static_cast<int32_t>(count - starts[b - begin]);
       for (int64_t t = length; t < std::max(length + right, widest); ++t) {
         append(distinct.of(t < texts.length ? texts.id(b, t) : kOutside), t);
       }
     }
-    slots.resize(slots.size() + kLookahead);
-    ids = std::move(distinct.ids);
+    slots.resize(count + kLookahead);
+    std::copy_n(slot_list, count, slots.begin());
+    origin.assign(origin_list, origin_list + count);
+    ids = distinct.ids();
   }
 
   template <class T>
@@ -65,24 +70,29 @@ struct Chunk {
   // `features` and `windows` are those of the whole batch, `stride` wide.
   template <class T>
   void pool(const Kernels<T>& kernels, const Filters<T>& block, const T* padded_bias,
-            const void* const* projections, Storage storage, T* features, int32_t* windows,
-            int64_t stride) const {
+            const void* const* projections, Storage storage, bool cold, T* features,
+            int32_t* windows, int64_t stride) const {
     const int64_t at = first_text * stride + block.feature;
-    kernels.pool({projections, storage, slots.data(), origin.data(), starts.data(), sizes.data(),
-                  static_cast<int64_t>(sizes.size()), block.count, block.width, block.left,
-                  block.right, padded_bias, features + at, windows ? windows + at : nullptr,
-                  stride});
+    kernels.pool({projections, storage, cold, slots.data(), origin.data(), starts.data(),
+                  sizes.data(), static_cast<int64_t>(sizes.size()), block.count, block.width,
+                  block.left, block.right, padded_bias, features + at,
+                  windows ? windows + at : nullptr, stride});
   }
 };
 
-// Cuts a batch into chunks of about `positions`, and into at least `fewest`. For each it calls
-// prepare(begin, end), then work(prepared, task) for each of `tasks`. Only one chunk per thread
-// exists at a time, so that memory does not grow with the batch.
+inline int64_t count_chunks(const Texts& texts, int64_t positions, int64_t fewest = 1) {
+  return std::min(std::max(fewest, ceil_div(texts.batch * texts.length, positions)), texts.batch);
+}
+
+// Cuts a batch into chunks of about `positions`, or less to keep the threads busy. For each it
+// calls prepare(begin, end), then work(prepared, task) for each of `tasks`. Only one chunk per
+// thread exists at a time, so that memory does not grow with the batch.
 template <class Prepare, class Work>
-void run_chunks(const Texts& texts, int64_t positions, int64_t fewest, int64_t tasks,
-                int64_t threads, const Prepare& prepare, const Work& work) {
-  const int64_t wanted = std::max(fewest, ceil_div(texts.batch * texts.length, positions));
-  const int64_t chunks = std::min(wanted, texts.batch);
+void run_chunks(const Texts& texts, int64_t positions, int64_t tasks, int64_t threads,
+                const Prepare& prepare, const Work& work) {
+  // Cutting costs a float input nothing, as it has no tokens to share.
+  const int64_t each = threads == 1 ? 1 : texts.ids ? 2 : 6;
+  const int64_t chunks = count_chunks(texts, positions, ceil_div(each * threads, tasks));
   for (int64_t first = 0; first < chunks; first += threads) {
     const int64_t count = std::min(threads, chunks - first);
     std::vector<decltype(prepare(0, 0))> wave(count);

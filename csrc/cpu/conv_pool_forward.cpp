@@ -1,9 +1,9 @@
-// Forward: project each distinct token once onto a block of filters, then gather, add and pool.
+// Forward: score a chunk's windows under a block of filters, by one of routes.h, and pool them.
 #include "conv_pool_forward.h"
 
 #include <torch/csrc/stable/library.h>
 
-#include "screening.h"
+#include "routes.h"
 
 namespace fastcnn {
 namespace {
@@ -16,11 +16,9 @@ int64_t positions_per_chunk(const Texts& texts) {
 
 // The most filters whose projections stay in the L2 cache, unless that leaves the product too
 // narrow to be efficient, or the threads too few tasks.
-int64_t block_size(int64_t width, int64_t length, int64_t bytes_per_tap, int64_t features,
-                   int64_t threads) {
+int64_t block_size(int64_t width, int64_t bytes_per_tap, int64_t features, int64_t threads) {
   int64_t size = kLargestBlock;
-  const int64_t fewest = length < 6 * (width - 1) ? 32 : 16;  // short texts go tap by tap
-  while (size > fewest && size * width > 64 && size * width * bytes_per_tap > 768 << 10) size /= 2;
+  while (size > 16 && size * width > 64 && size * width * bytes_per_tap > kCachedBytes) size /= 2;
   while (size > 16 && threads > 1 && features < 3 * threads * size) size /= 2;
   return size;
 }
@@ -29,84 +27,119 @@ template <class T>
 struct Gathered {
   Chunk chunk;
   Rows<T> rows;
+  std::vector<const T*> by_position;  // unless every layer is projected
   QuantizedRows quantized;
 };
 
-// Pools a block whose projections are `count` consecutive rows.
+// One task: a block of filters over a chunk.
 template <class T>
-void pool_rows(const Kernels<T>& kernels, const Chunk& chunk, const Filters<T>& block,
-               const T* rows, int64_t count, int64_t columns, T* features, int32_t* windows,
-               int64_t stride) {
-  const Scratch pointers(count * sizeof(void*));
-  const void** projections = pointers.as<const void*>();
-  for (int64_t slot = 0; slot < count; ++slot) projections[slot] = rows + slot * columns;
-  T bias[kLargestBlock] = {};
-  if (block.bias) std::copy_n(block.bias, block.count, bias);
-  chunk.pool(kernels, block, bias, projections, Storage::native, features, windows, stride);
-}
+struct Pooler {
+  const Kernels<T>& kernels;
+  const Gathered<T>& gathered;
+  int64_t dim;
+  T* features;
+  int32_t* windows;
+  int64_t stride;
 
-template <class T>
-void project_and_pool(const Kernels<T>& kernels, const Gathered<T>& gathered,
-                      const Filters<T>& block, int64_t dim, T* features, int32_t* windows,
-                      int64_t stride) {
-  const int64_t count = gathered.chunk.ids.size(), columns = block.columns(kernels.lanes);
-  const Scratch memory((dim + count) * columns * sizeof(T) + kOverread);
-  T *panel = memory.as<T>(), *projected = panel + dim * columns;
-  kernels.pack(block.weights, block.count, block.width, dim, block.conv1d, panel, columns);
-  kernels.project(gathered.rows.pointers.data(), count, dim, panel, columns, columns, projected);
-  pool_rows(kernels, gathered.chunk, block, projected, count, columns, features, windows, stride);
-}
+  void project(const Filters<T>& block) const {
+    const int64_t count = gathered.chunk.ids.size(), columns = block.columns(kernels.lanes);
+    const Scratch memory((dim + count) * columns * sizeof(T) + kOverread);
+    T *panel = memory.as<T>(), *projected = panel + dim * columns;
+    kernels.pack(block.weights, block.count, block.width, dim, block.conv1d, panel, columns);
+    kernels.project(gathered.rows.pointers.data(), count, dim, panel, columns, columns, projected);
+    pool(gathered.chunk, block, projected, count, columns);
+  }
 
-// Texts barely longer than the filters have fewer windows than tokens. This scores the windows
-// themselves, in the same order of operations, and pools them as tokens under filters of width 1.
-template <class T>
-void score_and_pool(const Kernels<T>& kernels, const Gathered<T>& gathered, Filters<T> block,
-                    int64_t dim, T* features, int32_t* windows, int64_t stride) {
-  const Chunk& chunk = gathered.chunk;
-  Chunk scored;
-  scored.first_text = chunk.first_text;
-  std::vector<int64_t> starts;
-  for (size_t text = 0; text < chunk.sizes.size(); ++text) {
-    scored.starts.push_back(starts.size());
-    scored.sizes.push_back(block.windows(chunk.sizes[text]));
-    for (int64_t t = 0; t < scored.sizes.back(); ++t) {
-      scored.slots.push_back(starts.size());
-      starts.push_back(chunk.starts[text] - block.left + t);
-      scored.origin.push_back(chunk.origin[starts.back()] + block.left);
+  // Scores the windows themselves, and pools them as tokens under filters of width 1.
+  void score(Filters<T> block) const {
+    const Chunk& chunk = gathered.chunk;
+    const int64_t count = chunk.count_windows(block);
+    Chunk scored;
+    scored.first_text = chunk.first_text;
+    scored.slots.resize(count + kLookahead), scored.origin.resize(count);
+    std::vector<const T* const*> starts(count);
+    for (int64_t text = 0, i = 0; i < count; ++text) {
+      scored.starts.push_back(i);
+      scored.sizes.push_back(block.windows(chunk.sizes[text]));
+      for (int64_t t = chunk.starts[text] - block.left, end = i + scored.sizes.back(); i < end;) {
+        scored.slots[i] = i;
+        scored.origin[i] = chunk.origin[t] + block.left;
+        starts[i++] = gathered.by_position.data() + t++;
+      }
+    }
+    const Scratch scores(count * block.count * sizeof(T) + kOverread);
+    for (int64_t i = 0; i < count; i += kWindowGroup) {
+      score_group(block, starts.data() + i, std::min(kWindowGroup, count - i),
+                  scores.as<T>() + i * block.count);
+    }
+    block.width = 1, block.left = block.right = 0;
+    pool(scored, block, scores.as<T>(), count, block.count);
+  }
+
+  void screen(const Screen& routines, Filters<float> block) const {
+    Scratch transposed;
+    if (std::exchange(block.conv1d, false)) {
+      block.weights = tap_major(block.weights, block.count, dim, block.width, transposed);
+    }
+    if (!screen_block(routines, gathered.chunk, gathered.by_position.data(), gathered.quantized,
+                      block, dim, features, windows, stride)) {
+      score(block);
     }
   }
-  scored.slots.resize(starts.size() + kLookahead);
 
-  const int64_t count = starts.size(), pitch = block.columns(kernels.lanes);
-  const int64_t columns = round_up(block.count, kernels.lanes), size = count * columns;
-  const Scratch memory((dim * pitch + 2 * size) * sizeof(T));
-  T *panel = memory.as<T>(), *scores = panel + dim * pitch, *addend = scores + size;
-  kernels.pack(block.weights, block.count, block.width, dim, block.conv1d, panel, pitch);
-  std::vector<const T*> rows(count);
-  for (int64_t tap = 0; tap < block.width; ++tap) {
-    for (int64_t i = 0; i < count; ++i)
-      rows[i] = gathered.rows.pointers[chunk.slots[starts[i] + tap]];
-    kernels.project(rows.data(), count, dim, panel + tap * block.count, pitch, columns,
-                    tap ? addend : scores);
-    for (int64_t i = 0; tap && i < size; ++i) scores[i] += addend[i];
+ private:
+  static constexpr int64_t kWindowGroup = 48;  // stay in cache while every filter passes over them
+
+  void score_group(const Filters<T>& block, const T* const* const* starts, int64_t count,
+                   T* scores) const {
+    const int64_t width = block.width, span = width * dim;
+    if (!copies_windows(block, dim, kernels.lanes)) {
+      return kernels.score(
+          {starts, block.weights, count, block.count, width, dim, scores, block.count});
+    }
+    const Scratch memory(count * span * sizeof(T));
+    const int64_t tap_step = block.conv1d ? 1 : dim, step = block.conv1d ? width : 1;
+    const T* copies[kWindowGroup];
+    const T* const* copy_starts[kWindowGroup];
+    for (int64_t i = 0; i < count; ++i) {
+      T* copy = memory.as<T>() + i * span;
+      copies[i] = copy, copy_starts[i] = copies + i;
+      for (int64_t tap = 0; tap < width; ++tap, copy += tap_step) {
+        const T* row = starts[i][tap];
+        for (int64_t d = 0; d < dim; ++d) copy[d * step] = row[d];
+      }
+    }
+    kernels.score({copy_starts, block.weights, count, block.count, 1, span, scores, block.count});
   }
-  block.width = 1, block.left = block.right = 0;
-  pool_rows(kernels, scored, block, scores, count, columns, features, windows, stride);
-}
+
+  // The block's projections are `count` consecutive rows.
+  void pool(const Chunk& chunk, const Filters<T>& block, const T* rows, int64_t count,
+            int64_t columns) const {
+    const Scratch pointers(count * sizeof(void*));
+    const void** projections = pointers.as<const void*>();
+    for (int64_t slot = 0; slot < count; ++slot) projections[slot] = rows + slot * columns;
+    T bias[kLargestBlock] = {};
+    if (block.bias) std::copy_n(block.bias, block.count, bias);
+    const bool cold = count * columns * sizeof(T) > kCachedBytes;
+    chunk.pool(kernels, block, bias, projections, Storage::native, cold, features, windows, stride);
+  }
+};
 
 std::tuple<Tensor, Tensor> conv_pool_forward(int64_t level, std::optional<Tensor> ids, Tensor table,
                                              std::optional<Tensor> static_table,
                                              std::vector<Tensor> weights,
                                              std::vector<Tensor> biases,
                                              std::optional<Tensor> lengths,
-                                             std::vector<int64_t> padding) {
+                                             std::vector<int64_t> padding, ScalarType dtype) {
   const Texts texts(ids, table, static_table, lengths);
   const auto run = [&](auto zero) -> std::tuple<Tensor, Tensor> {
     using T = decltype(zero);
-    const auto layers = read_layers<T>(weights, biases, padding);
-    const Tensor features = allocate(table, {texts.batch, count_features(layers)}, kDtype<T>);
+    Precision<T> precision(kernels_at<T>(level));
+    const auto layers = read_layers(precision, weights, biases, padding);
+    const Tensor features = allocate(table, {texts.batch, count_features(layers)}, dtype);
     const Tensor windows = allocate(table, {texts.batch, count_features(layers)}, ScalarType::Int);
-    pool_features(level, texts, layers, write<T>(features), write<int32_t>(windows));
+    pool_features(level, texts, layers, precision.output(features), write<int32_t>(windows));
+    precision.finish();
     return {features, windows};
   };
   return is_double(table) ? run(0.0) : run(0.0f);
@@ -117,28 +150,40 @@ std::tuple<Tensor, Tensor> conv_pool_forward(int64_t level, std::optional<Tensor
 template <class T>
 void pool_features(int64_t level, const Texts& texts, const std::vector<Filters<T>>& layers,
                    T* features, int32_t* windows) {
+  if (texts.batch == 0) return;
   const Kernels<T>& kernels = kernels_at<T>(level);
-  [[maybe_unused]] const Screen* screen = screen_at(level);
+  const Screen* screen = std::is_same_v<T, float> ? screen_at(level) : nullptr;
   const int64_t stride = count_features(layers), taps = count_taps(layers), dim = texts.dim;
-  const int64_t positions = texts.batch * texts.length;
   const int64_t chunk_positions = positions_per_chunk(texts);
+  const int64_t sampled = texts.batch / count_chunks(texts, chunk_positions);
+  Chunk sample(texts, 0, sampled, layers);
+  std::vector<Route> routes;
+  for (const auto& layer : layers) {
+    routes.push_back(choose_route(layer, sample, dim, taps, kernels.lanes, screen));
+  }
+  const auto taking = [&](Route route) { return std::count(routes.begin(), routes.end(), route); };
+
   const double vectors = double(taps) / kernels.lanes + layers.size();
-  const int64_t threads = threads_for((positions + 8) * vectors * (dim + 8));
-  const int64_t distinct = std::min({positions, chunk_positions, texts.rows});
-  const auto blocks = split(layers, dim, [&](int64_t width) {
-    return block_size(width, texts.length, (distinct + dim) * sizeof(T), stride, threads);
+  const int64_t threads = threads_for((texts.batch * texts.length + 8) * vectors * (dim + 8));
+  const auto blocks = split(layers, dim, [&](const Filters<T>& layer) {
+    const int64_t rows = routes[layer.layer] == Route::direct ? 0 : sample.ids.size();
+    return block_size(layer.width, (rows + dim) * sizeof(T), stride, threads);
   });
-  const int64_t tasks = blocks.size();
 
   run_chunks(
-      texts, chunk_positions, threads == 1 ? 1 : ceil_div(2 * threads, tasks), tasks, threads,
+      texts, chunk_positions, blocks.size(), threads,
       [&](int64_t begin, int64_t end) {
-        Gathered<T> gathered{Chunk(texts, begin, end, layers), {}, {}};
-        const Chunk& chunk = gathered.chunk;
+        Gathered<T> gathered;
+        Chunk& chunk = gathered.chunk;
+        chunk = begin == 0 && end == sampled ? std::move(sample) : Chunk(texts, begin, end, layers);
         gathered.rows = Rows<T>(kernels, texts, chunk.ids);
+        if (taking(Route::direct) || taking(Route::screened)) {
+          gathered.by_position.resize(chunk.slots.size());
+          std::transform(chunk.slots.begin(), chunk.slots.end(), gathered.by_position.begin(),
+                         [&](int32_t slot) { return gathered.rows.pointers[slot]; });
+        }
         if constexpr (std::is_same_v<T, float>) {
-          const int64_t count = chunk.ids.size();
-          if (screen && screening_cost(count, end - begin, chunk.slots.size(), dim, taps) < count) {
+          if (taking(Route::screened)) {
             gathered.quantized = QuantizedRows(*screen, gathered.rows.pointers, dim);
           }
         }
@@ -146,21 +191,10 @@ void pool_features(int64_t level, const Texts& texts, const std::vector<Filters<
       },
       [&](const Gathered<T>& gathered, int64_t task) {
         const Filters<T>& block = blocks[task];
-        const int64_t scored =
-            gathered.chunk.count_windows(block) * round_up(block.count, kernels.lanes);
-        const int64_t projected = gathered.chunk.ids.size() * block.columns(kernels.lanes);
-        const double advantage = gathered.quantized.pointers.empty() ? 1.2 : 1.6;
-        if (advantage * scored * block.width < projected) {
-          return score_and_pool(kernels, gathered, block, dim, features, windows, stride);
-        }
-        if constexpr (std::is_same_v<T, float>) {
-          if (!gathered.quantized.pointers.empty() &&
-              screen_block(*screen, gathered.chunk, gathered.rows.pointers.data(),
-                           gathered.quantized, block, dim, features, windows, stride)) {
-            return;
-          }
-        }
-        project_and_pool(kernels, gathered, block, dim, features, windows, stride);
+        const Pooler<T> pooler{kernels, gathered, dim, features, windows, stride};
+        if (routes[block.layer] == Route::projected) return pooler.project(block);
+        if (routes[block.layer] == Route::direct) return pooler.score(block);
+        if constexpr (std::is_same_v<T, float>) pooler.screen(*screen, block);
       });
 }
 template void pool_features(int64_t, const Texts&, const std::vector<Filters<float>>&, float*,
@@ -169,7 +203,8 @@ template void pool_features(int64_t, const Texts&, const std::vector<Filters<flo
 STABLE_TORCH_LIBRARY_FRAGMENT(fastcnn_cpu, m) {
   m.def(
       "conv_pool_forward(int level, Tensor? ids, Tensor table, Tensor? static_table, "
-      "Tensor[] weights, Tensor[] biases, Tensor? lengths, int[] padding) -> (Tensor, Tensor)");
+      "Tensor[] weights, Tensor[] biases, Tensor? lengths, int[] padding, ScalarType dtype) "
+      "-> (Tensor, Tensor)");
 }
 STABLE_TORCH_LIBRARY_IMPL(fastcnn_cpu, CPU, m) {
   m.impl("conv_pool_forward", TORCH_BOX(&conv_pool_forward));

@@ -3,8 +3,7 @@
 
 #include <vector>
 
-#include "tensors.h"
-#include "threads.h"
+#include "precision.h"
 
 namespace fastcnn {
 
@@ -16,6 +15,7 @@ struct Filters {
   int64_t count, width, left, right;
   bool conv1d;      // weights are [count, dim, width], not [count, width, dim]
   int64_t feature;  // the first one's index among all the features
+  size_t layer;
 
   int64_t columns(int64_t lanes) const { return round_up(count * width, lanes); }
   int64_t windows(int64_t length) const {
@@ -24,16 +24,17 @@ struct Filters {
 };
 
 template <class T>
-std::vector<Filters<T>> read_layers(const std::vector<Tensor>& weights,
+std::vector<Filters<T>> read_layers(Precision<T>& precision, const std::vector<Tensor>& weights,
                                     const std::vector<Tensor>& biases,
                                     const std::vector<int64_t>& padding) {
   std::vector<Filters<T>> layers;
   int64_t feature = 0;
   for (size_t i = 0; i < weights.size(); ++i) {
     const Tensor& weight = weights[i];
-    layers.push_back({read<T>(weight), biases.empty() ? nullptr : read<T>(biases[i]),
-                      weight.size(0), weight.size(2), padding[2 * i], padding[2 * i + 1],
-                      weight.dim() == 3, feature});
+    layers.push_back({precision.input(weight),
+                      biases.empty() ? nullptr : precision.input(biases[i]), weight.size(0),
+                      weight.size(2), padding[2 * i], padding[2 * i + 1], weight.dim() == 3,
+                      feature, i});
     feature += layers.back().count;
   }
   return layers;
@@ -81,12 +82,12 @@ const T* tap_major(const T* weights, int64_t count, int64_t dim, int64_t width, 
 
 constexpr int64_t kLargestBlock = 64;  // the most filters that one pooling pass holds in registers
 
-// Blocks of at most `size_for(width)` filters, the costliest first so that threads finish together.
+// Blocks of at most `size_for(layer)` filters, the costliest first so that threads finish together.
 template <class T, class Size>
 std::vector<Filters<T>> split(const std::vector<Filters<T>>& layers, int64_t dim, Size size_for) {
   std::vector<Filters<T>> blocks;
   for (const auto& layer : layers) {
-    const int64_t size = size_for(layer.width);
+    const int64_t size = size_for(layer);
     for (int64_t first = 0; first < layer.count; first += size) {
       Filters<T>& block = blocks.emplace_back(layer);
       block.weights += first * layer.width * dim;

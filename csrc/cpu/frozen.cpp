@@ -12,7 +12,7 @@ constexpr int64_t kAlign = 16;  // a multiple of every level's lanes, so that an
 constexpr int64_t kChunkPositions = 1 << 14, kTextsPerTask = 48;
 
 std::vector<Filters<float>> split_evenly(const std::vector<Filters<float>>& layers, int64_t dim) {
-  return split(layers, dim, [](int64_t) { return kLargestBlock; });
+  return split(layers, dim, [](const auto&) { return kLargestBlock; });
 }
 
 // Where things lie. `constants` holds each block's panel and bias, then the classifier's.
@@ -26,7 +26,8 @@ struct Layout {
     const int64_t *size = read<int64_t>(sizes), *end = size + sizes.numel();
     dim = size[0], classes = size[1], class_columns = round_up(classes, kAlign), features = 0;
     for (size += 2; size < end; features += size[0], size += 4) {
-      layers.push_back({nullptr, nullptr, size[0], size[1], size[2], size[3], false, features});
+      layers.push_back(
+          {nullptr, nullptr, size[0], size[1], size[2], size[3], false, features, layers.size()});
     }
     blocks = split_evenly(layers, 0);
     for (const auto& block : blocks) columns.push_back(columns.back() + block.columns(kAlign));
@@ -70,7 +71,8 @@ Tensor frozen_tabulate(int64_t level, Tensor sizes, Tensor ids, Tensor table,
   torch::stable::zero_(packed);
   float* constants = write<float>(packed);
   const std::vector<int64_t> unpadded(2 * weights.size());
-  const auto blocks = split_evenly(read_layers<float>(weights, biases, unpadded), layout.dim);
+  Precision<float> precision(kernels);
+  const auto blocks = split_evenly(read_layers(precision, weights, biases, unpadded), layout.dim);
   for (size_t i = 0; i < blocks.size(); ++i) {
     kernels.pack(blocks[i].weights, blocks[i].count, blocks[i].width, layout.dim, blocks[i].conv1d,
                  constants + layout.panel(i), layout.width(i));
@@ -115,7 +117,7 @@ void pool_tabulated(const Kernels<float>& kernels, const Layout& layout, const T
   const int64_t tasks = layout.blocks.size();
   const int64_t threads = threads_for(double(texts.batch) * texts.length * stride / 4);
   run_chunks(
-      texts, kChunkPositions, threads == 1 ? 1 : ceil_div(2 * threads, tasks), tasks, threads,
+      texts, kChunkPositions, tasks, threads,
       [&](int64_t begin, int64_t end) {
         Located located{Chunk(texts, begin, end, layout.layers), {}, {}};
         std::vector<int64_t> missing;
@@ -139,7 +141,8 @@ void pool_tabulated(const Kernels<float>& kernels, const Layout& layout, const T
           *pointer++ = row >= 0 ? column + row * stride : std::exchange(next, next + width);
         }
         located.chunk.pool(kernels, layout.blocks[block], constants + layout.bias(block),
-                           pointers.as<const void*>(), storage, features, nullptr, layout.features);
+                           pointers.as<const void*>(), storage, true, features, nullptr,
+                           layout.features);
       });
 }
 
@@ -155,9 +158,10 @@ bool starved(const Layout& layout, const Texts& texts, const int32_t* tabulated_
   };
   // Usually it would not pay even if the batch held nothing but its missing ids, each once.
   if (const int64_t most = count_missing(texts.ids, positions); cost(most) >= most) return false;
-  Slots distinct(positions);
+  Slots distinct(positions, texts.rows);
   for (int64_t i = 0; i < positions; ++i) distinct.of(texts.ids[i]);
-  return cost(distinct.ids.size()) < count_missing(distinct.ids.data(), distinct.ids.size());
+  const std::vector<int64_t> ids = distinct.ids();
+  return cost(ids.size()) < count_missing(ids.data(), ids.size());
 }
 
 // `row_of` gives each id's row in `projections`, or -1. That ends with the zero vector's row and

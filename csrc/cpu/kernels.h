@@ -28,8 +28,11 @@ constexpr int64_t item_size(Storage storage) {
 // Kernels may read, and ignore, this many bytes past the end of a projection or a bias.
 constexpr int64_t kOverread = 64;
 
-// Pooling prefetches this many positions ahead, so that many more slots must follow the last text.
-constexpr int64_t kLookahead = 8;
+// What a task may expect to stay in its core's L2 cache.
+constexpr int64_t kCachedBytes = 768 << 10;
+
+// Pooling prefetches up to this many positions ahead, so as many slots must follow the last text.
+constexpr int64_t kLookahead = 32;
 
 // Max-pooling of one block of filters over some texts. A slot's projection holds, for each tap of
 // the filters in turn, `filters` scores.
@@ -37,6 +40,7 @@ template <class T>
 struct PoolJob {
   const void* const* projections;  // by slot
   Storage storage;
+  bool cold;              // they are not all in the L2 cache
   const int32_t* slots;   // the texts, one after another
   const int32_t* origin;  // beside `slots`: where in its text a window starting here lies
   const int64_t* starts;  // by text: the index of its position 0 in `slots`
@@ -50,8 +54,24 @@ struct PoolJob {
 
 template <class T>
 struct Term {
-  const T* row;
+  uintptr_t address;  // an integer, since it may lie outside the array until an offset is added
   T scale;
+
+  Term() = default;
+  // The row begins at the offset `start`.
+  Term(const T* row, T scale, int64_t start = 0)
+      : address(reinterpret_cast<uintptr_t>(row) - start * sizeof(T)), scale(scale) {}
+};
+
+// The scores [count, pitch] of windows, each `width` row pointers, under filters [filters, width,
+// dim]. `dim` is at least the number of lanes.
+template <class T>
+struct ScoreJob {
+  const T* const* const* windows;
+  const T* weights;
+  int64_t count, filters, width, dim;
+  T* scores;
+  int64_t pitch;
 };
 
 // `rows` runs of `count` values, `pitch` apart in the tensors and `scratch_pitch` apart in the
@@ -86,8 +106,10 @@ struct Kernels {
   void (*project)(const T* const* rows, int64_t count, int64_t dim, const T* panel, int64_t pitch,
                   int64_t columns, T* out);
   void (*pool)(const PoolJob<T>& job);
-  // out += the sum of the scaled rows, each read from `offset` on.
-  void (*add_terms)(const Term<T>* terms, int64_t count, int64_t offset, int64_t dim, T* out);
+  void (*score)(const ScoreJob<T>& job);
+  // Adds the scaled rows, each read from `offset` on, to `out`, which counts as zero if `fresh`.
+  void (*add_terms)(const Term<T>* terms, int64_t count, int64_t offset, int64_t dim, bool fresh,
+                    T* out);
   void (*widen)(const void* from, Storage storage, int64_t count, T* to);
   void (*narrow)(const T* from, int64_t count, Storage storage, void* to);
   void (*lrn_forward)(const LrnJob<T>& job, const T* x, T* y);
@@ -100,6 +122,7 @@ struct Kernels {
 
 struct Candidate {
   int32_t window, filter;
+  float score;
 };
 
 // One text's approximate scores for a block of filters, each within `error` of the truth.
@@ -118,13 +141,16 @@ struct ShortlistJob {
 // The routines of screening.h. An int32 input holds two int16.
 struct Screen {
   int64_t lanes;
-  // Also prefetches `count` values at `upcoming`.
-  float (*dot)(const float* a, const float* b, int64_t count, const float* upcoming);
+  // Also prefetches `dim` values at `upcoming`.
+  float (*squared_length)(const float* row, int64_t dim, const float* upcoming);
   void (*quantize)(const float* row, int64_t dim, float factor, int32_t* pairs);  // dim >= 32
   decltype(Kernels<int32_t>::pack) pack;
   decltype(Kernels<int32_t>::project) project;
   // Lists the windows that may be a filter's best. Returns their number, or -1 if over capacity.
   int64_t (*shortlist)(const ShortlistJob& job);
+  // As `Kernels::score`, bit for bit. `rows` is by position.
+  void (*score)(const float* const* rows, const float* weights, int64_t width, int64_t dim,
+                Candidate* candidates, int64_t count);
 };
 
 struct Level {

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "tensors.h"
+#include "threads.h"
 
 namespace fastcnn {
 namespace {
@@ -32,6 +33,15 @@ struct Spares {
 };
 thread_local Spares spares;
 
+// Whether the pages now read as zeros. Only Linux promises that, and not for locked memory.
+bool discard([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
+#ifdef __linux__
+  return madvise(data, bytes, MADV_DONTNEED) == 0;
+#else
+  return false;
+#endif
+}
+
 void prefer_huge_pages_op(Tensor tensor) {
   prefer_huge_pages(tensor.mutable_data_ptr(), tensor.numel() * tensor.element_size());
 }
@@ -45,6 +55,37 @@ void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t byte
                   end = (address + bytes) & -kHugePage;
   if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
 #endif
+}
+
+void clear(void* data, size_t bytes) {
+  run_ranges(bytes, 1 << 19, threads_for(bytes / 16), [&](int64_t begin, int64_t end) {
+    std::memset(static_cast<char*>(data) + begin, 0, end - begin);
+  });
+}
+
+void clear_mapping(char* data, size_t bytes, const int64_t* rows, int64_t count, size_t row_bytes) {
+  const int64_t lead = reinterpret_cast<uintptr_t>(data) % kHugePage;
+  const int64_t pages = ceil_div(lead + bytes, kHugePage);
+  std::vector<char> written(pages);
+  for (int64_t i = 0; i < count; ++i) {
+    const size_t start = lead + rows[i] * row_bytes;
+    for (size_t page = start / kHugePage; page * kHugePage < start + row_bytes; ++page) {
+      written[page] = true;
+    }
+  }
+  const auto offset = [&](int64_t page) {
+    return std::clamp<int64_t>(page * kHugePage - lead, 0, bytes);
+  };
+  std::vector<int64_t> kept;
+  for (int64_t page = 0, end = 0; page < pages; page = end) {
+    while (end < pages && written[end] == written[page]) ++end;
+    if (written[page] || !discard(data + offset(page), offset(end) - offset(page))) {
+      while (page < end) kept.push_back(page++);
+    }
+  }
+  run_tasks(kept.size(), threads_for(bytes), [&](int64_t i) {
+    std::memset(data + offset(kept[i]), 0, offset(kept[i] + 1) - offset(kept[i]));
+  });
 }
 
 Scratch::Scratch(size_t bytes) {

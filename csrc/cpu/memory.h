@@ -9,6 +9,13 @@ namespace fastcnn {
 // Asks Linux to back the whole huge pages inside a fresh allocation with such pages.
 void prefer_huge_pages(void* data, size_t bytes);
 
+// Zeroes memory on torch's threads.
+void clear(void* data, size_t bytes);
+
+// As `clear`, for a private anonymous mapping of which only some rows are about to be written.
+// Huge pages without such a row go back to the system instead, and then read as zeros.
+void clear_mapping(char* data, size_t bytes, const int64_t* rows, int64_t count, size_t row_bytes);
+
 // Uninitialised working memory, aligned to a cache line. Each thread keeps a few such blocks
 // between calls.
 class Scratch {

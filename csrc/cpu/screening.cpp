@@ -19,15 +19,16 @@ float scale_for(float squared_length) {
 float product_error(int64_t dim) { return 1.1f * (kLength * std::sqrt(float(dim)) + dim / 4.0f); }
 
 // Quantizes and packs tap-major filters. A filter's `floor` is the score at which ReLU opens.
-bool pack_quantized(const Screen& screen, const Filters<float>& block, const float* weights,
-                    int64_t dim, int32_t* panel, float* floors) {
+bool pack_quantized(const Screen& screen, const Filters<float>& block, int64_t dim, int32_t* panel,
+                    float* floors) {
   const int64_t pairs = ceil_div(dim, 2), width = block.width;
+  const float* weights = block.weights;
   const Scratch quantized(block.count * width * pairs * sizeof(int32_t));
   for (int64_t f = 0; f < block.count; ++f) {
     float scale = 0;
     for (int64_t tap = f * width; tap < (f + 1) * width; ++tap) {
       const float* row = weights + tap * dim;
-      const float own = scale_for(screen.dot(row, row, dim, row));
+      const float own = scale_for(screen.squared_length(row, dim, row));
       if (std::isnan(own)) return false;
       scale = std::max(scale, own);
     }
@@ -47,8 +48,8 @@ double screening_cost(int64_t distinct, int64_t texts, int64_t positions, int64_
                       int64_t taps) {
   if (dim < 32 || dim > 1 << 16) return std::numeric_limits<double>::infinity();
   // As measured on Zen 4.
-  const double product = 0.5 * distinct, quantizing = 24.0 * distinct / taps + 16;
-  const double shortlisting = 8.0 * positions / dim, rescoring = (6 + 600.0 / dim) * texts;
+  const double product = 0.58 * distinct, quantizing = (11 + 500.0 / dim) * distinct / taps;
+  const double shortlisting = 9.0 * positions / dim, rescoring = (3.2 + 120.0 / dim) * texts;
   return product + quantizing + shortlisting + rescoring;
 }
 
@@ -59,7 +60,7 @@ QuantizedRows::QuantizedRows(const Screen& screen, const std::vector<const float
   run_ranges(count, 256, threads_for(count * dim / 4), [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
       int32_t* pairs = memory.as<int32_t>() + i * ceil_div(dim, 2);
-      scales[i] = scale_for(screen.dot(rows[i], rows[i], dim, rows[std::min(i + 2, count - 1)]));
+      scales[i] = scale_for(screen.squared_length(rows[i], dim, rows[std::min(i + 2, count - 1)]));
       screen.quantize(rows[i], dim, 1 / scales[i], pairs);
       pointers[i] = pairs;
     }
@@ -71,16 +72,14 @@ QuantizedRows::QuantizedRows(const Screen& screen, const std::vector<const float
 bool screen_block(const Screen& screen, const Chunk& chunk, const float* const* rows,
                   const QuantizedRows& quantized, const Filters<float>& block, int64_t dim,
                   float* features, int32_t* windows, int64_t stride) {
+  if (quantized.pointers.empty()) return false;
   const int64_t count = chunk.ids.size(), width = block.width, pairs = ceil_div(dim, 2);
   const int64_t columns = block.columns(screen.lanes);
-  Scratch transposed;
-  const float* weights =
-      block.conv1d ? tap_major(block.weights, block.count, dim, width, transposed) : block.weights;
 
   const Scratch memory((pairs + count) * columns * sizeof(int32_t) + kOverread);
   int32_t *panel = memory.as<int32_t>(), *projected = panel + pairs * columns;
   float floors[kLargestBlock] = {};
-  if (!pack_quantized(screen, block, weights, dim, panel, floors)) return false;
+  if (!pack_quantized(screen, block, dim, panel, floors)) return false;
   screen.project(quantized.pointers.data(), count, pairs, panel, columns, columns, projected);
 
   const int64_t longest = block.windows(*std::max_element(chunk.sizes.begin(), chunk.sizes.end()));
@@ -100,18 +99,14 @@ bool screen_block(const Screen& screen, const Chunk& chunk, const float* const* 
          scale * width * product_error(dim), scores.as<float>(), candidates, capacity});
     if (found < 0) return false;
 
+    screen.score(rows + first, block.weights, width, dim, candidates, found);
+
     float best[kLargestBlock];
     int32_t where[kLargestBlock] = {};
     std::fill_n(best, block.count, -std::numeric_limits<float>::infinity());
-    for (int64_t i = 0; i < found;
-         ++i) {  // each filter's windows come in order: the first wins ties
-      const auto [t, f] = candidates[i];
-      const int32_t upcoming = candidates[std::min(i + 1, found - 1)].window;
-      float score = 0;
-      for (int64_t tap = 0; tap < width; ++tap) {
-        score += screen.dot(rows[slots[t + tap]], weights + (f * width + tap) * dim, dim,
-                            rows[slots[upcoming + tap]]);
-      }
+    // Each filter's windows come in order, so the first wins ties.
+    for (int64_t i = 0; i < found; ++i) {
+      const auto [t, f, score] = candidates[i];
       if (score > best[f]) best[f] = score, where[f] = t;
     }
     for (int64_t f = 0; f < block.count; ++f) {

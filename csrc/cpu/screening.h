@@ -22,8 +22,8 @@ struct QuantizedRows {
   QuantizedRows(const Screen& screen, const std::vector<const float*>& rows, int64_t dim);
 };
 
-// As projecting a block and calling `chunk.pool`. Returns false, for the caller to do just that,
-// if a weight is not finite or too many windows are close to the best.
+// Pools tap-major filters over `rows`, which is by position. Returns false if a value is not finite
+// or too many windows are close to the best: scoring them all then gives the same result.
 bool screen_block(const Screen& screen, const Chunk& chunk, const float* const* rows,
                   const QuantizedRows& quantized, const Filters<float>& block, int64_t dim,
                   float* features, int32_t* windows, int64_t stride);

@@ -14,6 +14,7 @@ namespace fastcnn {
 
 using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
+using Sizes = torch::headeronly::IntHeaderOnlyArrayRef;
 
 inline bool is_double(const Tensor& tensor) { return tensor.scalar_type() == ScalarType::Double; }
 
@@ -43,7 +44,7 @@ T* write(const Tensor& tensor) {
 template <class T>
 constexpr ScalarType kDtype = std::is_same_v<T, double> ? ScalarType::Double : ScalarType::Float;
 
-inline Tensor allocate(const Tensor& like, std::initializer_list<int64_t> shape, ScalarType dtype) {
+inline Tensor allocate(const Tensor& like, Sizes shape, ScalarType dtype) {
   Tensor tensor = torch::stable::new_empty(like, shape, dtype);
   prefer_huge_pages(tensor.mutable_data_ptr(), tensor.numel() * tensor.element_size());
   return tensor;

@@ -11,7 +11,9 @@
 namespace fastcnn {
 
 inline void check_ids(const int64_t* ids, int64_t count, int64_t rows) {
-  for (int64_t i = 0; i < count; ++i) {
+  uint64_t signs = 0;  // a first pass that vectorises
+  for (int64_t i = 0; i < count; ++i) signs |= ids[i] | (uint64_t(rows - 1) - ids[i]);
+  for (int64_t i = 0; signs >> 63 && i < count; ++i) {
     if (static_cast<uint64_t>(ids[i]) >= static_cast<uint64_t>(rows)) {
       throw std::out_of_range("id " + std::to_string(ids[i]) + " is outside the table's " +
                               std::to_string(rows) + " rows");
@@ -60,7 +62,9 @@ struct Texts {
   bool repeats(int64_t text, int64_t position) const {
     const int64_t at = text * length + position;
     if (ids) return ids[at] == ids[at - 1];
-    return std::memcmp(table + at * row_bytes, table + (at - 1) * row_bytes, row_bytes) == 0;
+    const char *row = table + at * row_bytes, *previous = row - row_bytes;
+    // The first bytes nearly always decide, and without a call many rows are fetched at once.
+    return std::memcmp(row, previous, 2) == 0 && std::memcmp(row, previous, row_bytes) == 0;
   }
 };
 
@@ -70,29 +74,41 @@ constexpr int64_t kOutside = -1;
 // Numbers distinct ids 0, 1, ... ("slots") in order of appearance.
 class Slots {
  public:
-  std::vector<int64_t> ids;
-
-  // `most` bounds the number of distinct ids.
-  explicit Slots(int64_t most) {
-    while ((int64_t{1} << (64 - shift_)) < 2 * most) --shift_;
-    buckets_.assign(size_t{1} << (64 - shift_), -1);
-    ids.reserve(most);
+  // For up to `most` lookups in a table of `rows`, besides those of kOutside.
+  Slots(int64_t most, int64_t rows) {
+    most = std::min(most, rows) + 1;
+    // A small table's ids are their own hashes, and never collide.
+    const bool exact = rows < 8 * most;
+    while ((int64_t{1} << (64 - shift_)) < (exact ? rows + 1 : 3 * most)) --shift_;
+    multiplier_ = exact ? uint64_t{1} << shift_ : 0x9E3779B97F4A7C15;
+    mask_ = ~uint64_t{0} >> shift_;
+    memory_ = Scratch((most + 1) * sizeof(int64_t) + (mask_ + 1) * sizeof(uint32_t));
+    ids_ = memory_.as<int64_t>();
+    buckets_ = reinterpret_cast<uint32_t*>(ids_ + most + 1);
+    std::fill_n(buckets_, mask_ + 1, kEmpty);
   }
 
+  // Branches only on a collision: whether an id is new is unpredictable.
   int32_t of(int64_t id) {
-    for (size_t at = (static_cast<uint64_t>(id) * 0x9E3779B97F4A7C15) >> shift_;; ++at) {
-      int32_t& slot = buckets_[at & (buckets_.size() - 1)];
-      if (slot < 0) {
-        slot = static_cast<int32_t>(ids.size());
-        ids.push_back(id);
-      }
-      if (ids[slot] == id) return slot;
+    ids_[count_] = id;
+    for (uint64_t at = static_cast<uint64_t>(id) * multiplier_ >> shift_;; at = (at + 1) & mask_) {
+      const uint32_t slot = std::min(buckets_[at], count_);
+      if (ids_[slot] != id) continue;
+      count_ += slot == count_;
+      return buckets_[at] = slot;
     }
   }
 
+  std::vector<int64_t> ids() const { return {ids_, ids_ + count_}; }
+
  private:
+  static constexpr uint32_t kEmpty = ~0u;
   int shift_ = 60;
-  std::vector<int32_t> buckets_;
+  uint64_t multiplier_, mask_;
+  uint32_t count_ = 0;
+  Scratch memory_;
+  int64_t* ids_;
+  uint32_t* buckets_;
 };
 
 // The vectors of some ids: pointers into the table where it can be read as it is, else copies.
@@ -120,6 +136,10 @@ struct Rows {
             } else if (in_place) {
               pointers[i] = reinterpret_cast<const T*>(texts.table + ids[i] * bytes);
             } else {
+              if (i + 8 < end && ids[i + 8] != kOutside) {
+                __builtin_prefetch(texts.table + ids[i + 8] * bytes);
+                if (texts.static_table) __builtin_prefetch(texts.static_table + ids[i + 8] * bytes);
+              }
               T* copy = zeros + (1 + i) * dim;
               pointers[i] = copy;
               kernels.widen(texts.table + ids[i] * bytes, texts.storage, dim, copy);

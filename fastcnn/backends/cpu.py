@@ -1,6 +1,5 @@
 """The SIMD kernels of csrc/cpu."""
 
-import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastcnn.backends import pages
 from fastcnn.backends.interface import Network
 from fastcnn.backends.native import load_failure
 
@@ -18,7 +18,7 @@ LEVELS = ("portable", "avx2", "avx512")
 # PyTorch's choice, so that ATEN_CPU_CAPABILITY holds both libraries to one instruction set.
 level = {"AVX512": "avx512", "AVX2": "avx2"}.get(torch.backends.cpu.get_cpu_capability(), LEVELS[0])
 
-_HUGE_PAGE = 2 << 20
+_TABLE_FORMS = {"none": 0, "dense": 1, "sparse": 2}  # as in conv_pool_backward.cpp
 
 
 def why_not(device_type: str, dtype: torch.dtype) -> str | None:
@@ -30,40 +30,8 @@ def call(op: str, *arguments: Any) -> Any:
     return getattr(_ops, op).default(LEVELS.index(level), *arguments)
 
 
-def _wide(tensor: Tensor) -> Tensor:
-    """The kernels compute in float32 or float64."""
-    return tensor if tensor.itemsize >= 4 else tensor.float()
-
-
-def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor if tensor.dtype == dtype else tensor.to(dtype)  # `to` alone takes 2 us
-
-
-def lazy_zeros(like: Tensor) -> Tensor:
-    """Zeros that cost only the huge pages written to: the system clears those as they fault."""
-    if like.nbytes < 8 * _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return torch.zeros_like(like)
-    memory = mmap.mmap(-1, like.nbytes, flags=mmap.MAP_PRIVATE)
-    zeros = torch.frombuffer(memory, dtype=like.dtype).view(like.shape).detach()
-    _ops.prefer_huge_pages.default(zeros)
-    return zeros
-
-
-def conv_pool_forward(
-    ids: Tensor | None,
-    table: Tensor,
-    static_table: Tensor | None,
-    weights: Sequence[Tensor],
-    biases: Sequence[Tensor],
-    lengths: Tensor | None,
-    padding: Sequence[int],
-    dtype: torch.dtype,
-) -> tuple[Tensor, Tensor]:
-    weights, biases = [_wide(w) for w in weights], [_wide(b) for b in biases]
-    features, windows = call(
-        "conv_pool_forward", ids, table, static_table, weights, biases, lengths, padding
-    )
-    return _cast(features, dtype), windows
+def conv_pool_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+    return call("conv_pool_forward", *arguments)
 
 
 def conv_pool_backward(
@@ -79,23 +47,12 @@ def conv_pool_backward(
     weight_grads: Sequence[bool],
     bias_grads: bool,
 ) -> list[Tensor]:
-    grad, wide_weights = _wide(grad), [_wide(weight) for weight in weights]
-    # A half-precision table's gradient is summed in float32, over the rows in use only.
-    dense = lazy_zeros(table) if table_grad == "dense" and table.dtype == grad.dtype else None
-    compact = table_grad != "none" and dense is None
-    pairs = zip(wide_weights, weight_grads, strict=True)
-    filter_grads = [torch.empty_like(w) if asked else w.new_empty(0) for w, asked in pairs]
-    filter_grads.append(grad.new_empty(grad.shape[1] if bias_grads else 0))
-    inputs = (grad, windows, ids, table, static_table, wide_weights, padding, padding_idx)
-    rows, values = call("conv_pool_backward", *inputs, compact, dense, filter_grads)
-
-    grads = [] if dense is None else [dense]
-    if table_grad == "sparse":
-        grads = [rows, values.to(table.dtype)]
-    elif compact:
-        grads = [lazy_zeros(table)]
-        grads[0].flatten(0, -2).index_copy_(0, rows, values.to(table.dtype))
-    return grads + [_cast(g, weights[0].dtype) for g in filter_grads if g.numel()]
+    mapping = None
+    if table_grad == "dense" and pages.suit(table):
+        mapping = pages.recycled(table, owner=weights[0] if ids is None else table)
+    inputs = (grad, windows, ids, table, static_table, weights, padding, padding_idx)
+    wanted = [*weight_grads, bias_grads]
+    return call("conv_pool_backward", *inputs, _TABLE_FORMS[table_grad], mapping, wanted)
 
 
 @dataclass(frozen=True)

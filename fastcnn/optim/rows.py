@@ -10,7 +10,7 @@ from torch.autograd.graph import increment_version
 
 from fastcnn import backends
 from fastcnn.backends import adam as plain
-from fastcnn.backends import cpu
+from fastcnn.backends import pages
 from fastcnn.backends.adam import RowMarks, StepConstants
 
 # An idle row is left alone once all its remaining updates add up to less than this for each step
@@ -74,7 +74,7 @@ class _IdleRows:
         self.marks = RowMarks.create(len(param), param.device, self.steps)
         if not state:
             state["step"] = param.new_zeros(())
-            zeros_like = cpu.lazy_zeros if backend == "cpu" else torch.zeros_like
+            zeros_like = pages.lazy_zeros if backend == "cpu" else torch.zeros_like
             state["exp_avg"], state["exp_avg_sq"] = zeros_like(param), zeros_like(param)
         self.clock1 = self.clock2 = self.fade_clock = 0.0
         self.correction2, self.eps = 1.0, 0.0

@@ -130,8 +130,9 @@ def test_autocast_gives_its_dtype_and_float32_gradients(target, dtype, sparse):
 
 @pytest.mark.parametrize("value", [float("nan"), float("inf"), -float("inf")])
 @pytest.mark.parametrize("place", ["row", "weight", "bias", "unused row"])
-def test_nan_and_infinity_reach_the_output(target, value, place):
-    case = make_case(rows=40)
+@pytest.mark.parametrize("dim", [6, 19])
+def test_nan_and_infinity_reach_the_output(target, value, place, dim):
+    case = make_case(rows=40, dim=dim)
     case.ids.clamp_(max=38)
     poisoned = {
         "row": case.table[case.ids[0, 4]],

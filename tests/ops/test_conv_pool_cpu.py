@@ -1,11 +1,13 @@
 """What only sizes too large for an interpreter reach: chunks, groups, threads, 64-bit offsets."""
 
 import mmap
+import random
 
 import pytest
 import torch
 
 from fastcnn import functional, reference
+from fastcnn.backends import pages
 from tests.ops.harness import assert_as_accurate, assert_exact, assert_identical, make_case
 
 
@@ -20,7 +22,10 @@ LARGE = {
     "several-chunks": {"batch": 150, "length": 1000, "rows": 3000, "dim": 4},
     "several-float-chunks": {"batch": 50, "length": 130, "floats": True},
     "several-groups": {"batch": 300, "widths": (9, 3), "filters": (200, 130), "sparse": True},
-    "lazily-zeroed-gradient": {"rows": 300_000, "dim": 16, "batch": 20},
+    "mapped-gradient": {"rows": 300_000, "dim": 16, "batch": 20},
+    "layers-beyond-the-cache": {"dim": 300, "widths": (1, 2, 3, 2), "filters": (9, 200, 256, 40)},
+    "few-winners": {"length": 900, "rows": 700, "padding": 3, "padding_idx": 2, "conv1d": True},
+    "many-texts-scored-directly": {"batch": 70, "length": 5, "dim": 70, "floats": True},
 }
 
 
@@ -30,13 +35,63 @@ def test_large_inputs(cpu_target, threads, shape):
     assert_exact(make_case(**LARGE[shape]), cpu_target)
 
 
+def routed_case(seed, **options):
+    """Sizes on both sides of where one way of scoring gives way to another."""
+    draw = random.Random(seed)
+    torch.manual_seed(seed)
+    widths = draw.sample(range(1, 8), draw.randint(1, 2))
+    sizes = draw.choice([1, 2, 9]), draw.choice([7, 12, 40, 150]), draw.choice([30, 3000])
+    filters = [draw.choice([1, 2, 7, 19, 70]) for _ in widths]
+    options |= {"conv1d": draw.random() < 0.4, "floats": draw.random() < 0.3}
+    return make_case(*sizes, draw.choice([5, 33, 64, 130]), widths, filters, **options)
+
+
+def test_every_route_matches_bit_for_bit(cpu_target):
+    for seed in range(60):
+        assert_exact(routed_case(seed, padding=seed % 3), cpu_target)
+
+
 def test_results_do_not_depend_on_the_thread_count(cpu_target, threads):
-    case = make_case(40, 30, 100, 50, (2, 5), (70, 20), draw=torch.randn)
-    threads(1)
-    expected = case.run(functional)
-    for count in (2, 7):
-        threads(count)
-        assert_identical(case.run(functional), expected)
+    for seed in range(40):
+        case = routed_case(seed, draw=torch.randn)
+        threads(1)
+        expected = case.run(functional)
+        for count in (2, 7):
+            threads(count)
+            assert_identical(case.run(functional), expected)
+
+
+def test_equal_windows_tie_on_every_route(cpu_target):
+    for seed in range(60):
+        case = routed_case(seed, draw=torch.randn)
+        texts = case.table if case.ids is None else case.ids
+        texts.copy_(texts[:, torch.arange(texts.shape[1]) % 3])
+        arguments = (case.ids, case.table, case.weights, case.biases, None, 0)
+        assert functional.conv_pool_windows(*arguments)[1].max() < 3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_large_gradient_is_reused_only_once_freed(dtype):
+    case = make_case(rows=150_000, dim=64).to("cpu", dtype)
+    case.table.requires_grad_()
+
+    def gradient(ops, first_row):
+        case.ids = torch.arange(27).view(3, 9) + first_row
+        return torch.autograd.grad(case.forward(ops), case.table, case.grad)[0]
+
+    held = gradient(functional, 0).view(-1).detach()
+    scribbled = gradient(functional, 70_000)
+    address = scribbled.data_ptr()
+    scribbled.data.fill_(7)
+    del scribbled
+    reused = gradient(functional, 140_000)
+    assert torch.equal(reused, gradient(reference, 140_000))
+    assert torch.equal(held, gradient(reference, 0).view(-1))
+    if pages.suit(reused):
+        assert reused.data_ptr() == address
+        owners = len(pages._spares)
+        case.table = None
+        assert len(pages._spares) == owners - 1
 
 
 def test_accuracy_at_the_size_of_a_real_model(cpu_target):

@@ -12,11 +12,13 @@ namespace {
 #include "pool.h"
 #include "project.h"
 #include "relu_pool.h"
+#include "score.h"
 
 #ifdef __x86_64__
 #include "screen.h"
-constexpr Screen kScreenRoutines = {kLanes<float>,    dot,      quantize, pack<int32_t>,
-                                    project<int32_t>, shortlist};
+constexpr Screen kScreenRoutines = {kLanes<float>,   squared_length,   quantize,
+                                    pack<int32_t>,   project<int32_t>, shortlist,
+                                    score_candidates};
 constexpr const Screen* kScreen = &kScreenRoutines;
 #else
 constexpr const Screen* kScreen = nullptr;
@@ -24,8 +26,8 @@ constexpr const Screen* kScreen = nullptr;
 
 template <class T>
 constexpr Kernels<T> kKernels = {
-    kLanes<T>, pack<T>,        project<T>,      pool<T>,      add_terms<T>,          widen<T>,
-    narrow<T>, lrn_forward<T>, lrn_backward<T>, relu_pool<T>, relu_pool_backward<T>,
+    kLanes<T>, pack<T>,   project<T>,     pool<T>,         score<T>,     add_terms<T>,
+    widen<T>,  narrow<T>, lrn_forward<T>, lrn_backward<T>, relu_pool<T>, relu_pool_backward<T>,
 };
 
 }  // namespace

@@ -1,54 +1,56 @@
 // Window scores as sums of per-token projections, then max, bias and ReLU.
 
 // Pools `Vectors` vectors of filters, from `filter` on.
-template <class T, class Stored, bool Track, int Vectors>
+template <class T, class Stored, bool Track, int Vectors, int Lanes = kLanes<T>>
 void pool_texts(const PoolJob<T>& job, int64_t filter) {
-  using Index = Vec<IntLike<T>>;
-  constexpr int lanes = kLanes<T>;
+  using Values = Vec<T, Lanes>;
+  using Index = Vec<IntLike<T>, Lanes>;
   const int64_t width = job.width, filters = job.filters;
   const Stored* const* projections = reinterpret_cast<const Stored* const*>(job.projections);
   for (int64_t text = 0; text < job.texts; ++text) {
     const int64_t first = job.starts[text] - job.left;
     const int64_t last =
         first + std::max<int64_t>(job.sizes[text] + job.left + job.right - width, 0);
-    Vec<T> best[Vectors];
+    Values best[Vectors];
     Index where[Vectors];
     FASTCNN_UNROLL
     for (int v = 0; v < Vectors; ++v) {
-      best[v] = splat(-std::numeric_limits<T>::infinity());
-      where[v] = splat<IntLike<T>>(-job.left);
+      best[v] = splat<T, Lanes>(-std::numeric_limits<T>::infinity());
+      where[v] = splat<IntLike<T>, Lanes>(-job.left);
     }
     for (int64_t t = first; t <= last; ++t) {
-      Vec<T> score[Vectors];
+      Values score[Vectors];
       const Stored* row = projections[job.slots[t]] + filter;
-      const Stored* upcoming = projections[job.slots[t + kLookahead]] + filter;
-      for (int64_t tap = 0; tap < width; ++tap) {
-        prefetch<Vectors * lanes * sizeof(Stored)>(upcoming + tap * filters);
+      if (job.cold) {
+        const Stored* upcoming = projections[job.slots[t + kLookahead / Vectors]] + filter;
+        for (int64_t tap = 0; tap < width; ++tap) {
+          prefetch<Vectors * Lanes * sizeof(Stored)>(upcoming + tap * filters);
+        }
       }
       FASTCNN_UNROLL
-      for (int v = 0; v < Vectors; ++v) score[v] = load_as<T>(row + v * lanes);
+      for (int v = 0; v < Vectors; ++v) score[v] = load_as<T, Lanes>(row + v * Lanes);
       for (int64_t tap = 1; tap < width; ++tap) {
         row = projections[job.slots[t + tap]] + tap * filters + filter;
         FASTCNN_UNROLL
-        for (int v = 0; v < Vectors; ++v) score[v] += load_as<T>(row + v * lanes);
+        for (int v = 0; v < Vectors; ++v) score[v] += load_as<T, Lanes>(row + v * Lanes);
       }
       FASTCNN_UNROLL
       for (int v = 0; v < Vectors; ++v) {
         // Strictly greater keeps the first of tied windows; a NaN gets in, and then stays.
         const Index wins = (score[v] > best[v]) | (score[v] != score[v]);
         best[v] = wins ? score[v] : best[v];
-        if constexpr (Track) where[v] = wins ? splat<IntLike<T>>(job.origin[t]) : where[v];
+        if constexpr (Track) where[v] = wins ? splat<IntLike<T>, Lanes>(job.origin[t]) : where[v];
       }
     }
     FASTCNN_UNROLL
     for (int v = 0; v < Vectors; ++v) {
-      const int64_t f = filter + v * lanes, at = text * job.output_stride + f;
-      const Vec<T> feature = best[v] + load(job.bias + f);
+      const int64_t f = filter + v * Lanes, at = text * job.output_stride + f;
+      const Values feature = best[v] + load<T, Lanes>(job.bias + f);
       const Index dead = feature <= 0;
-      store_first(job.features + at, dead ? Vec<T>{} : feature, filters - f);
+      store_first(job.features + at, dead ? Values{} : feature, filters - f);
       if constexpr (Track) {
-        const Index window = dead ? splat<IntLike<T>>(-1) : where[v] + IntLike<T>(job.left);
-        store_first(job.windows + at, __builtin_convertvector(window, Vec<int32_t, lanes>),
+        const Index window = dead ? splat<IntLike<T>, Lanes>(-1) : where[v] + IntLike<T>(job.left);
+        store_first(job.windows + at, __builtin_convertvector(window, Vec<int32_t, Lanes>),
                     filters - f);
       }
     }
@@ -58,6 +60,12 @@ void pool_texts(const PoolJob<T>& job, int64_t filter) {
 template <class T, class Stored, bool Track, int Vectors = 4>
 void pool_filters(const PoolJob<T>& job, int64_t filter = 0) {
   for (; job.filters - filter > (Vectors - 1) * kLanes<T>; filter += Vectors * kLanes<T>) {
+    // A whole vector for the last few filters would straddle cache lines that nothing needs.
+    if constexpr (Vectors == 1 && kLanes<T> > 4 && std::is_same_v<Stored, T>) {
+      if (job.filters - filter <= 4) return pool_texts<T, T, Track, 1, 4>(job, filter);
+      if (kLanes<T> > 8 && job.filters - filter <= 8)
+        return pool_texts<T, T, Track, 1, kLanes<T> / 2>(job, filter);
+    }
     pool_texts<T, Stored, Track, Vectors>(job, filter);
   }
   if constexpr (Vectors > 1) pool_filters<T, Stored, Track, Vectors - 1>(job, filter);

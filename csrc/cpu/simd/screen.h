@@ -11,24 +11,20 @@ FASTCNN_INLINE uint32_t at_least(Vec<float> value, Vec<float> threshold) {
 #endif
 }
 
-inline float dot(const float* a, const float* b, int64_t count, const float* upcoming) {
+inline float squared_length(const float* row, int64_t dim, const float* upcoming) {
   constexpr int lanes = kLanes<float>;
   Vec<float> even = {}, odd = {};
   int64_t i = 0;
-  for (; i + 2 * lanes <= count; i += 2 * lanes) {
+  for (; i + 2 * lanes <= dim; i += 2 * lanes) {
     prefetch<2 * FASTCNN_VECTOR_BYTES>(upcoming + i);
-    even += load(a + i) * load(b + i);
-    odd += load(a + i + lanes) * load(b + i + lanes);
+    even += load(row + i) * load(row + i);
+    odd += load(row + i + lanes) * load(row + i + lanes);
   }
-  prefetch<1>(upcoming + count - 1);
-  if (i + lanes <= count) even += load(a + i) * load(b + i), i += lanes;
-  float parts[lanes];
-  store(parts, even + odd);
+  prefetch<1>(upcoming + dim - 1);
   Vec<float, 4> quarter = {};
-  for (int lane = 0; lane < lanes; lane += 4) quarter += load<float, 4>(parts + lane);
-  for (; i + 4 <= count; i += 4) quarter += load<float, 4>(a + i) * load<float, 4>(b + i);
-  float sum = (quarter[0] + quarter[1]) + (quarter[2] + quarter[3]);
-  for (; i < count; ++i) sum += a[i] * b[i];
+  for (; i + 4 <= dim; i += 4) quarter += load<float, 4>(row + i) * load<float, 4>(row + i);
+  float sum = total<float>(even + odd) + total<float, 4>(quarter);
+  for (; i < dim; ++i) sum += row[i] * row[i];
   return sum;
 }
 
@@ -56,7 +52,8 @@ inline int64_t shortlist(const ShortlistJob& job) {
     Vec<float> best = splat(-std::numeric_limits<float>::infinity());
     for (int64_t t = 0; t < job.windows; ++t) {
       Vec<float> score = {};
-      const int32_t* upcoming = job.projections + job.slots[t + kLookahead] * job.columns + filter;
+      const int32_t* upcoming =
+          job.projections + job.slots[t + kLookahead / 4] * job.columns + filter;
       for (int64_t tap = 0; tap < job.width; ++tap) {
         prefetch<1>(upcoming + tap * job.filters);
         const int64_t slot = job.slots[t + tap];
@@ -74,7 +71,7 @@ inline int64_t shortlist(const ShortlistJob& job) {
       uint32_t close = at_least(load(job.scores + t * lanes), threshold) & wanted;
       for (; close; close &= close - 1) {
         if (found == job.capacity) return -1;
-        job.candidates[found++] = {int32_t(t), int32_t(filter + __builtin_ctz(close))};
+        job.candidates[found++] = {int32_t(t), int32_t(filter + __builtin_ctz(close)), 0};
       }
     }
   }

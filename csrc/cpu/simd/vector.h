@@ -63,6 +63,18 @@ FASTCNN_INLINE Vec<T, N> square_root(Vec<T, N> value) {
   return root;
 }
 
+// The sum of the lanes.
+template <class T, int N = kLanes<T>>
+FASTCNN_INLINE T total(Vec<T, N> value) {
+  if constexpr (N == 2) {
+    return value[0] + value[1];
+  } else {
+    Vec<T, N / 2> halves[2];
+    __builtin_memcpy(halves, &value, sizeof value);
+    return total<T, N / 2>(halves[0] + halves[1]);
+  }
+}
+
 // Swaps the off-diagonal Span x Span blocks of two rows: `Half` 0 gives the upper row, 1 the lower.
 template <class T, int Span, int Half, size_t... I>
 FASTCNN_INLINE Vec<T> swap_blocks(Vec<T> upper, Vec<T> lower, std::index_sequence<I...>) {

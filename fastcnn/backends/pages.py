@@ -1,0 +1,50 @@
+"""Table-sized CPU tensors on huge pages of their own: page faults cost more than the kernels."""
+
+import mmap
+import weakref
+from collections import deque
+
+import torch
+from torch import Tensor
+
+_HUGE_PAGE = 2 << 20
+_SMALLEST = 8 * _HUGE_PAGE  # malloc reuses smaller blocks well
+
+_spares: "weakref.WeakKeyDictionary[object, deque[mmap.mmap]]" = weakref.WeakKeyDictionary()
+
+
+def suit(like: Tensor) -> bool:
+    return like.nbytes >= _SMALLEST and hasattr(mmap, "MADV_HUGEPAGE")
+
+
+def lazy_zeros(like: Tensor) -> Tensor:
+    """Zeros that cost only the huge pages written to: the system clears those as they fault."""
+    return _tensor(_view(_map(like), like), like) if suit(like) else torch.zeros_like(like)
+
+
+def recycled(like: Tensor, owner: Tensor) -> Tensor:
+    """An uninitialised tensor. Once freed, its memory waits for the next while `owner` lives."""
+    spare = _spares.setdefault(owner.untyped_storage(), deque(maxlen=1))
+    try:
+        memory = spare.pop()
+    except IndexError:
+        memory = _map(like)
+    if len(memory) < like.nbytes:
+        memory = _map(like)
+    view = _view(memory, like)
+    weakref.finalize(view, spare.append, memory)  # the storage holds `view`, and nothing else does
+    return _tensor(view, like)
+
+
+def _map(like: Tensor) -> mmap.mmap:
+    return mmap.mmap(-1, like.nbytes + -like.nbytes % _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+
+
+def _view(memory: mmap.mmap, like: Tensor) -> memoryview:
+    return memoryview(memory)[: like.nbytes]
+
+
+def _tensor(view: memoryview, like: Tensor) -> Tensor:
+    tensor = torch.frombuffer(view, dtype=like.dtype).view(like.shape).detach()
+    torch.ops.fastcnn_cpu.prefer_huge_pages.default(tensor)
+    return tensor
