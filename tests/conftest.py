@@ -36,6 +36,11 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def small_tables_by_rows(monkeypatch):
+    monkeypatch.setattr(fastcnn.optim.rows, "SMALLEST_TABLE", 1)
+
+
 def _run_on(target, monkeypatch):
     if target.level:
         monkeypatch.setattr(cpu, "level", target.level)

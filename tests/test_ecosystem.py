@@ -108,7 +108,7 @@ class TestCompile:
             assert_close(results(model, ids, compiled), results(plain, ids))
             assert model.embedding.weight.grad.is_sparse
 
-    def test_a_whole_step_with_the_optimizer(self):
+    def test_a_whole_step_with_the_optimizer(self, small_tables_by_rows):
         def train(model, kind, wrap):
             optimizer = kind(model.parameters(), lr=1e-2)
 
@@ -227,6 +227,7 @@ def train_on_a_share(model, batches, rank=0, ranks=1):
 
 def parallel_worker(rank, folder, batches):
     torch.set_num_threads(1)
+    fastcnn.optim.rows.SMALLEST_TABLE = 1
     rendezvous = (folder / "rendezvous").as_uri()
     dist.init_process_group("gloo", rendezvous, timedelta(minutes=5), world_size=2, rank=rank)
     models = [build(name, **options) for name, options in PARALLEL_CASES]

@@ -15,6 +15,8 @@ from torch.optim import lr_scheduler
 import fastcnn
 from fastcnn.optim import Adam, clip_grad_norm_, clip_grad_value_
 
+pytestmark = pytest.mark.usefixtures("small_tables_by_rows")
+
 PERIODS = torch.tensor([1, 2, 3, 4, 7, 20, 60, 110, 150, 300, 700, 10**9])
 
 
@@ -345,3 +347,11 @@ def test_clipping_equals_torch_on_dense_gradients(rows, name, arguments):
 def test_importing_the_optimizer_does_not_load_dynamo():
     code = "import sys, fastcnn; fastcnn.optim.Adam; sys.exit('torch._dynamo' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("rows", [72, 2**14], ids=["whole", "by rows"])
+def test_tables_on_both_sides_of_the_smallest_size(monkeypatch, rows):
+    monkeypatch.undo()
+    twins = Twins((rows, 16))
+    twins.run(10)
+    assert ("idle_rows" in twins.optimizers[0].state[twins.ours]) == (rows > 72)

@@ -17,19 +17,20 @@ from fastcnn.backends.adam import RowMarks, StepConstants
 # since its last gradient, so the error grows by at most this per step. It is a share of the row's
 # size, and a twelfth of what float32 may round away from a weight of that size.
 DRIFT_PER_STEP = 5e-9
+SMALLEST_TABLE = 2**18  # elements; PyTorch's fused Adam passes over fewer in less time
 _LONGEST_TAIL = 2.0**14  # steps; applies to betas with which an idle row barely slows down
 _ZERO_BETA = 1e-60  # stands in for 0, which has no logarithm; in float32 it is 0 again
 _KEY = "idle_rows"
 
 
 def suits_rows(group: dict[str, Any], param: Any) -> bool:
-    """Whether rows without a gradient just coast to a stop, as `step_rows` assumes."""
+    """Whether idle rows just coast to a stop, as `step_rows` assumes, and skipping them pays."""
     return (
         param.grad.is_sparse
         and param.grad.sparse_dim() == 1
         and param.dtype == torch.float32
         and param.is_contiguous()
-        and param.numel() > 0
+        and param.numel() >= SMALLEST_TABLE
         and not param.is_mps  # it has no float64 for the marks
         and group["eps"] > 0
         and not any(map(group.get, ("weight_decay", "amsgrad", "capturable", "differentiable")))
