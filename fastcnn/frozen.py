@@ -52,21 +52,22 @@ def freeze(
         raise ValueError(f"table_dtype must be float32, float16 or bfloat16, not {table_dtype}")
     if memory_budget < 0:
         raise ValueError(f"memory_budget must not be negative, but is {memory_budget}")
-    if any(map(is_parametrized, model.modules())):
-        model = _inference_copy(model)  # in training mode, reading such a weight may change it
-    if isinstance(model, reference.TextCNN) and (embedding := model.embedding) is not None:
+    # In training mode, reading a parametrized weight may change it.
+    snapshot = _inference_copy(model) if any(map(is_parametrized, model.modules())) else model
+    if isinstance(snapshot, reference.TextCNN) and (embedding := snapshot.embedding) is not None:
         weight = embedding.weight
         backend = backends.choose(weight.device.type, weight.dtype)
-        order = _tabulation_order(embedding, token_counts)
-        if obstacle := _obstacle(model):
+        counts = _priorities(embedding, token_counts)
+        if obstacle := _obstacle(snapshot):
             warn_unfused(obstacle)
         elif backend != backends.REFERENCE and weight.dtype != torch.float64:
-            network, tabulate = _network(model), backends.get(backend).tabulate
+            network, tabulate = _network(snapshot), backends.get(backend).tabulate
             if table_dtype == torch.float16:
                 _check_float16_range(network)
+            order = counts.argsort(descending=True, stable=True)
             if table := tabulate(network, order, int(memory_budget), table_dtype):
-                return FrozenTable(table, model.mask_padding, weight.device, weight.dtype)
-    return FrozenCopy(_inference_copy(model))
+                return FrozenTable(table, snapshot.mask_padding, weight.device, weight.dtype)
+    return FrozenCopy(_inference_copy(model) if snapshot is model else snapshot)
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,7 +127,7 @@ def _obstacle(model: reference.TextCNN) -> str | None:
     )
 
 
-def _tabulation_order(embedding: nn.Embedding, token_counts: Tensor | None) -> Tensor:
+def _priorities(embedding: nn.Embedding, token_counts: Tensor | None) -> Tensor:
     rows, device = len(embedding.weight), embedding.weight.device
     if token_counts is None:
         counts = torch.arange(rows, 0, -1, device=device)
@@ -137,7 +138,7 @@ def _tabulation_order(embedding: nn.Embedding, token_counts: Tensor | None) -> T
             raise ValueError(f"token_counts has the shape {list(counts.shape)}, not [{rows}]")
     if embedding.padding_idx is not None:
         counts[embedding.padding_idx] = counts.max() + 1
-    return counts.argsort(descending=True, stable=True)
+    return counts
 
 
 @torch.no_grad()
