@@ -9,6 +9,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from bench import limits, results, sweep
+from bench.contests import Point
 
 ROOT = Path(__file__).parent.parent
 HEADLINE_WORK = (
@@ -70,7 +71,7 @@ def speed_chart(rows: list[results.Row], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def sweep_chart(points: list[sweep.Point], path: Path) -> None:
+def sweep_chart(points: list[Point], path: Path) -> None:
     works = sorted({point["work"] for point in points})
     figure = Figure(figsize=(8, 3.8), layout="constrained")
     largest = max(point["ratio"] for point in points)
@@ -87,7 +88,7 @@ def sweep_chart(points: list[sweep.Point], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def losses(points: list[sweep.Point]) -> str:
+def losses(points: list[Point]) -> str:
     lines = []
     for point in sorted(points, key=lambda point: point["ratio"]):
         if point["ratio"] < 1:

@@ -8,21 +8,10 @@ import torch
 
 import fastcnn
 from bench import peers
-from bench.timing import forward_backward, rotate
+from bench.timing import rotate, stepper
 from bench.workloads import CLASSES, REAL, zipf_ids
 
 WARM_UP_STEPS = 200  # by then rows come to rest as fast as others start to move
-
-
-def stepper(model, optimizer):
-    gradients = forward_backward(model)
-
-    def step(batch):
-        loss = gradients(batch)
-        optimizer.step()
-        return loss.item()
-
-    return step
 
 
 def assert_same_training(ours, others, batches):

@@ -24,9 +24,22 @@ def forward_backward(model: Any) -> Callable[[tuple[Any, Tensor]], Tensor]:
         model.zero_grad()
         loss = F.cross_entropy(model(batch[0]), batch[1])
         loss.backward()
+        x = batch[0][0] if isinstance(batch[0], tuple) else batch[0]
+        x.grad = None  # an encoder's output is new in each step, so its gradient never accumulates
         return loss
 
     return run
+
+
+def stepper(model: Any, optimizer: Any) -> Callable[[tuple[Any, Tensor]], float]:
+    gradients = forward_backward(model)
+
+    def step(batch: tuple[Any, Tensor]) -> float:
+        loss = gradients(batch)
+        optimizer.step()
+        return loss.item()
+
+    return step
 
 
 def assert_agree(ours: Any, peers: dict[str, Any], inputs: Any, tolerance: float = 1e-4) -> None:
