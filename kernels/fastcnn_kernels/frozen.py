@@ -128,7 +128,7 @@ def _pool(
     scores = tl.full((_WINDOWS, BANK.block), 0.0, tl.float32)
     firsts = windows - pick(group, BANK.lefts)
     ends = firsts + pick(group, BANK.widths)
-    for tap in tl.range(BANK.widest, loop_unroll_factor=min(BANK.widest, 8)):
+    for tap in tl.range(BANK.widest, loop_unroll_factor=min(BANK.widest, 5)):
         rows = source_rows(ids, text, firsts + tap, firsts + tap < ends, length, tokens)
         if slots is not None:
             rows = tl.load(slots + rows, rows >= 0, other=-1)
@@ -255,7 +255,7 @@ def logits(served: Served, ids: Tensor, lengths: Tensor | None) -> Tensor:
     texts = (ids, lengths, batch, length, tokens)
     programs = batch * (max(length + bank.reach, 0) // _WINDOWS.value + 1) * bank.blocks
     tensors = (features, projections, on_demand, slots, served.bias)
-    launch(_pool, programs, *tensors, *texts, tabulated, bank, row, num_warps=8, maxnreg=80)
+    launch(_pool, programs, *tensors, *texts, tabulated, bank, row, num_warps=8)
 
     result = served.class_bias.new_empty(batch, classes)
     programs = cdiv(batch, _TEXTS.value) * cdiv(classes, _CLASSES.value)

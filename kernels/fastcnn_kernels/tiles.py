@@ -1,7 +1,8 @@
 """Tile shapes. They follow the model and the precision, never the batch or the length.
 
-No GPU has timed them. They are the largest that compile without spills into 99 KB of shared
-memory, which every card since Ampere has, and into half of an H100 multiprocessor's registers.
+No GPU has timed them. They are the largest that fit 99 KB of shared memory, which every card since
+Ampere has, and half of an H100 multiprocessor's registers. Rows whose bytes are no multiple of 8
+need more addresses, and spill a few.
 """
 
 from dataclasses import dataclass

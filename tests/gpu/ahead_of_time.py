@@ -94,8 +94,8 @@ CASES = {
     "lrn-last": partial(lrn, BFLOAT, True, 0),
     "lrn-pool": partial(lrn, FLOAT, True, 3),
     "lrn-widest": partial(lrn, HALF, True, 2, channels=38, size=gpu.MAX_LRN_WINDOW, beta=0.6),
-    "frozen": partial(frozen, BIG, FLOAT, 1 << 30),
-    "frozen-in-part": partial(frozen, SMALL, HALF, 1 << 20),
+    "frozen": partial(frozen, BIG, HALF, 1 << 30),
+    "frozen-in-part": partial(frozen, SMALL, FLOAT, 1 << 20),
 }
 
 

@@ -122,7 +122,7 @@ def test_classifier_trains_on_the_gpu_and_its_model_opens_on_the_cpu(optimizer, 
 
 
 @pytest.mark.parametrize("sparse", [False, True], ids=["dense", "sparse"])
-def test_nothing_waits_for_the_gpu(gpu_target, sparse):
+def test_nothing_waits_for_the_gpu(gpu_target, small_tables_by_rows, sparse):
     model, draw = text_cnn(sparse=sparse)
     serving, ids = fastcnn.freeze(model, 1 << 20), draw()
     x = torch.randn(4, 256, 9, device="cuda", requires_grad=True)
