@@ -1,6 +1,5 @@
-// The character net's convolutions, channels-last: x [B, L, C], weights [F, C, k], scores [B, T,
-// F]. ReLU and pooling leave most of the scores' gradient zero, and the backward pass skips that
-// part.
+// The character net's convolutions: x [B, L, C], weights [F, C, k], scores [B, T, F].
+// ReLU and pooling leave most of the scores' gradient zero, and the backward pass skips that part.
 #include <torch/csrc/stable/library.h>
 
 #include "filters.h"
@@ -10,6 +9,8 @@ namespace {
 
 // A tile of this many rows of this many channels stays in the L2 cache.
 constexpr int64_t kTileRows = 256, kTileChannels = 256;
+constexpr int64_t kFiltersPerTask = 64;
+constexpr int64_t kStripBytes = 26 << 10;  // beat 12, 16, 20 and 40 KB in Zen 4's 32 KB L1 cache
 
 struct Shape {
   int64_t length, channels, filters, width, windows, rows;
@@ -23,7 +24,8 @@ struct Shape {
         rows(x.size(0) * windows) {}
 
   // Where the window of a row of scores starts in x.
-  int64_t start(int64_t row) const { return (row / windows * length + row % windows) * channels; }
+  int64_t position(int64_t row) const { return row / windows * length + row % windows; }
+  int64_t start(int64_t row) const { return position(row) * channels; }
   int64_t span() const { return width * channels; }
   int64_t threads() const { return threads_for(double(rows + 8) * filters * span() / 32); }
 };
@@ -68,32 +70,27 @@ Tensor forward(int64_t level, const Tensor& x, const Tensor& weight,
   return result;
 }
 
-// One side of a tile of the gradient: rows of scores, or filters.
-struct Side {
-  int64_t first, count, step;  // `step` is in the gradient
-};
-
-// out(o) += the sum over i of grad[o, i] * in(i), on `count` channels of every tap.
-template <class T, class Out, class In>
-void accumulate(const Kernels<T>& kernels, const Shape& shape, const T* grad, Side outs, Side ins,
-                int64_t count, const Out& out, const In& in) {
-  const Scratch memory((outs.count * ins.count + 1) * sizeof(Term<T>));
+// Adds to `out` what some rows of scores pass back through some filters, on `count` channels.
+// `grad` starts at the first of those filters, `weights` also at the first channel, `out` at that.
+template <class T>
+void add_input_tile(const Kernels<T>& kernels, const Shape& shape, const T* grad, const T* weights,
+                    int64_t first, int64_t rows, int64_t filters, int64_t count, T* out) {
+  const Scratch memory((rows * filters + 1) * sizeof(Term<T>));
   Term<T>* terms = memory.as<Term<T>>();
-  const T* rows[kTileRows];
+  const int64_t span = shape.span();
   int64_t ends[kTileRows + 1] = {};
-  for (int64_t i = 0; i < ins.count; ++i) rows[i] = in(ins.first + i);
-  for (int64_t o = 0, found = 0; o < outs.count; ends[++o] = found) {
-    const T* value = grad + (outs.first + o) * outs.step + ins.first * ins.step;
-    for (int64_t i = 0; i < ins.count; ++i, value += ins.step) {
-      terms[found] = {rows[i], *value};
-      found += *value != 0;
+  for (int64_t r = 0, found = 0; r < rows; ends[++r] = found) {
+    const T* values = grad + (first + r) * shape.filters;
+    for (int64_t f = 0; f < filters; ++f) {
+      terms[found] = {weights + f * span, values[f]};
+      found += values[f] != 0;
     }
   }
-  for (int64_t offset = 0; offset < shape.span(); offset += shape.channels) {
-    for (int64_t o = 0; o < outs.count; ++o) {
-      if (ends[o + 1] == ends[o]) continue;
-      kernels.add_terms(terms + ends[o], ends[o + 1] - ends[o], offset, count, false,
-                        out(outs.first + o) + offset);
+  for (int64_t offset = 0; offset < span; offset += shape.channels) {
+    for (int64_t r = 0; r < rows; ++r) {
+      if (ends[r + 1] == ends[r]) continue;
+      kernels.add_terms(terms + ends[r], ends[r + 1] - ends[r], offset, count, false,
+                        out + shape.start(first + r) + offset);
     }
   }
 }
@@ -120,40 +117,81 @@ Tensor input_gradient(int64_t level, const Tensor& grad_tensor, const Tensor& x,
     }
     for (int64_t row = first * shape.windows; row < end; row += kTileRows) {
       for (int64_t f = 0; f < shape.filters; f += kTileRows) {
-        accumulate(
-            kernels_at<T>(level), shape, grad, {row, std::min(kTileRows, end - row), shape.filters},
-            {f, std::min(kTileRows, shape.filters - f), 1}, count,
-            [&](int64_t r) { return out + shape.start(r) + channel; },
-            [&](int64_t filter) { return weights + filter * shape.span() + channel; });
+        add_input_tile(kernels_at<T>(level), shape, grad + f, weights + f * shape.span() + channel,
+                       row, std::min(kTileRows, end - row), std::min(kTileRows, shape.filters - f),
+                       count, out + channel);
       }
     }
   });
   return result;
 }
 
+// A strip of a few channels is copied to a tile in the L1 cache. There a window is contiguous, so
+// one term serves all of a filter's taps. `sums` is [filters, strips, width, channels of the
+// strip].
 template <class T>
-Tensor weight_gradient(int64_t level, const Tensor& grad_tensor, const Tensor& x,
-                       const Tensor& weight) {
-  constexpr int64_t size = 32;
-  const Shape shape(x, weight);
-  const Tensor result = allocate(x, {shape.filters, shape.channels, shape.width}, kDtype<T>);
-  const T *grad = read<T>(grad_tensor), *input = read<T>(x);
-  T* out = write<T>(result);
-  run_ranges(shape.filters, size, shape.threads(), [&](int64_t first, int64_t end) {
-    const Scratch staging(shape.width > 1 ? size * shape.span() * sizeof(T) : 0);
-    T *target = out + first * shape.span(), *sums = shape.width > 1 ? staging.as<T>() : target;
-    std::fill_n(sums, (end - first) * shape.span(), T(0));
-    for (int64_t channel = 0; channel < shape.channels; channel += kTileChannels) {
-      for (int64_t row = 0; row < shape.rows; row += kTileRows) {
-        accumulate(
-            kernels_at<T>(level), shape, grad, {first, end - first, 1},
-            {row, std::min(kTileRows, shape.rows - row), shape.filters},
-            std::min(kTileChannels, shape.channels - channel),
-            [&](int64_t filter) { return sums + (filter - first) * shape.span() + channel; },
-            [&](int64_t r) { return input + shape.start(r) + channel; });
+void sum_windows(const Kernels<T>& kernels, const Shape& shape, const T* grad, const T* x,
+                 int64_t filters, int64_t strip, T* sums) {
+  const int64_t width = shape.width, channels = shape.channels;
+  const int64_t positions = std::max<int64_t>(kStripBytes / (strip * sizeof(T)), 4 * width);
+  const Scratch tile_memory(positions * strip * sizeof(T));
+  const Scratch term_memory(filters * (positions + 1) * sizeof(Term<T>));
+  T* const tile = tile_memory.as<T>();
+  Term<T>* const terms = term_memory.as<Term<T>>();
+  std::vector<int32_t> offsets(positions);
+  for (int64_t row = 0; row < shape.rows;) {
+    const int64_t first_row = row, first = shape.position(row);
+    for (; row < shape.rows && shape.position(row) + width <= first + positions; ++row) {
+      offsets[row - first_row] = shape.position(row) - first;
+    }
+    const int64_t rows = row - first_row, used = offsets[rows - 1] + width;
+    Term<T>* ends[kFiltersPerTask];
+    for (int64_t channel = 0; channel < channels; channel += strip) {
+      const int64_t count = std::min(strip, channels - channel);
+      if (channel == 0 || count < strip) {  // a narrower last strip moves the windows
+        for (int64_t f = 0; f < filters; ++f) ends[f] = terms + f * (positions + 1);
+        for (int64_t r = 0; r < rows; ++r) {
+          const T *values = grad + (first_row + r) * shape.filters,
+                  *window = tile + offsets[r] * count;
+          for (int64_t f = 0; f < filters; ++f) {
+            *ends[f] = {window, values[f]};
+            ends[f] += values[f] != 0;
+          }
+        }
+      }
+      for (int64_t at = 0; at < used; ++at) {
+        std::copy_n(x + (first + at) * channels + channel, count, tile + at * count);
+      }
+      for (int64_t f = 0; f < filters; ++f) {
+        const Term<T>* own = terms + f * (positions + 1);
+        kernels.add_terms(own, ends[f] - own, 0, width * count, first_row == 0,
+                          sums + f * shape.span() + channel * width);
       }
     }
-    if (shape.width > 1) transpose_filters(sums, end - first, shape.width, shape.channels, target);
+  }
+}
+
+template <class T>
+Tensor weight_gradient(int64_t level, const Tensor& grad, const Tensor& x, const Tensor& weight) {
+  const Shape shape(x, weight);
+  const Tensor result = allocate(x, {shape.filters, shape.channels, shape.width}, kDtype<T>);
+  const T *grads = read<T>(grad), *input = read<T>(x);
+  T* out = write<T>(result);
+  const int64_t width = shape.width, strip = (width > 5 ? 128 : 256) / sizeof(T);
+  const int64_t threads = shape.threads();
+  const int64_t size =
+      std::clamp<int64_t>(ceil_div(shape.filters, 2 * threads), 8, kFiltersPerTask);
+  run_ranges(shape.filters, size, threads, [&](int64_t first, int64_t end) {
+    const Scratch staging(width > 1 ? size * shape.span() * sizeof(T) : 0);
+    T *target = out + first * shape.span(), *sums = width > 1 ? staging.as<T>() : target;
+    sum_windows(kernels_at<T>(level), shape, grads + first, input, end - first, strip, sums);
+    for (int64_t f = 0; width > 1 && f < end - first; ++f) {
+      for (int64_t channel = 0; channel < shape.channels; channel += strip) {
+        const int64_t at = f * shape.span() + channel * width;
+        transpose_filters(sums + at, 1, width, std::min(strip, shape.channels - channel),
+                          target + at);
+      }
+    }
   });
   return result;
 }
