@@ -94,7 +94,7 @@ def textcnn_contests(point: Point, dtype: torch.dtype, seed: int) -> Iterator[Co
         others = {name: rotate(form, inputs) for name, form in forms.items()}
         with torch.no_grad():
             yield "frozen TextCNN", rotate(fastcnn.freeze(model, 64 << 20), inputs), others
-    if point["vocab"] and seed % 2 == 0:
+    if point["vocab"] and seed % 2 == 0 and point["batch"] * point["length"] < 100_000:
         batches = labelled(list(textcnn_inputs(point, dtype, seed, STEPS)), point["batch"])
         yield step_contest(model, forms, batches)
 
