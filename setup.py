@@ -12,7 +12,8 @@ from torch.utils.cpp_extension import BuildExtension, CppExtension, include_path
 STABLE_ABI = "-DTORCH_TARGET_VERSION=0x020a000000000000"
 FLAGS = ["-O3", "-g0", "-std=c++17", "-fvisibility=hidden"]
 KERNEL_FLAGS = [*FLAGS, STABLE_ABI, "-ffp-contract=fast", "-fno-math-errno", "-Wno-psabi"]
-KERNEL_FLAGS.append("-Wno-maybe-uninitialized")  # GCC 12 warns about its own intrinsics
+# GCC 12 warns about its own intrinsics, and Clang about the flag that silences that.
+KERNEL_FLAGS += ["-Wno-maybe-uninitialized", "-Wno-unknown-warning-option"]
 # Where there is no network to fetch pybind11 from, the copy inside PyTorch serves.
 PYBIND11 = (
     [import_module("pybind11").get_include()] if util.find_spec("pybind11") else include_paths()

@@ -1,6 +1,8 @@
 // SSE2 on x86-64, NEON on Arm.
 #ifdef __x86_64__
 #include <emmintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #include "../kernels.h"

@@ -38,11 +38,6 @@ void pack(const T* weights, int64_t filters, int64_t width, int64_t dim, bool co
   }
 }
 
-template <class V>
-FASTCNN_INLINE V multiply_add(V sum, V a, V b) {
-  return sum + a * b;
-}
-
 #ifdef __x86_64__
 // Each int32 of `a` and `b` holds two int16.
 FASTCNN_INLINE Vec<int32_t> multiply_add(Vec<int32_t> sum, Vec<int32_t> a, Vec<int32_t> b) {

@@ -22,7 +22,9 @@ struct ScoreTile {
       Vec<T> value = load(rows[w] + d);
       if constexpr (Masked) value = keep ? value : Vec<T>{};
       FASTCNN_UNROLL
-      for (int f = 0; f < (Paired ? 1 : Filters); ++f) sums[w][f] += value * weight[Paired ? w : f];
+      for (int f = 0; f < (Paired ? 1 : Filters); ++f) {
+        sums[w][f] = multiply_add(sums[w][f], value, weight[Paired ? w : f]);
+      }
     }
   }
 

@@ -63,6 +63,31 @@ FASTCNN_INLINE Vec<T, N> square_root(Vec<T, N> value) {
   return root;
 }
 
+// Fused everywhere or nowhere, so that tiles of different shapes round alike. Left to itself, Clang
+// fuses only some of them.
+template <class V>
+FASTCNN_INLINE V multiply_add(V sum, V a, V b) {
+  [[maybe_unused]] constexpr bool single = sizeof(sum[0]) == 4;
+#if FASTCNN_VECTOR_BYTES == 64
+  if constexpr (single)
+    return _mm512_fmadd_ps(a, b, sum);
+  else
+    return _mm512_fmadd_pd(a, b, sum);
+#elif FASTCNN_VECTOR_BYTES == 32
+  if constexpr (single)
+    return _mm256_fmadd_ps(a, b, sum);
+  else
+    return _mm256_fmadd_pd(a, b, sum);
+#elif defined(__aarch64__)
+  if constexpr (single)
+    return vfmaq_f32(sum, a, b);
+  else
+    return vfmaq_f64(sum, a, b);
+#else
+  return sum + a * b;
+#endif
+}
+
 // The sum of the lanes.
 template <class T, int N = kLanes<T>>
 FASTCNN_INLINE T total(Vec<T, N> value) {
