@@ -86,6 +86,6 @@ def pytest_terminal_summary(terminalreporter, config):
     results.save(ROWS, path)
     terminalreporter.section(f"ratios to the fastest peer, on {SOURCE}")
     terminalreporter.write_line(results.table(ROWS))
-    if not peer_forms.compile_networks:
+    if not peer_forms.compile_networks and not torch.cuda.is_available():
         terminalreporter.write_line("Add --full for torch.compile as a peer, and for more rounds.")
     terminalreporter.write_line(f"Saved to {path}")

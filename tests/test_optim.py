@@ -355,3 +355,32 @@ def test_tables_on_both_sides_of_the_smallest_size(monkeypatch, rows):
     twins = Twins((rows, 16))
     twins.run(10)
     assert ("idle_rows" in twins.optimizers[0].state[twins.ours]) == (rows > 72)
+
+
+@pytest.mark.parametrize("coalesced", [False, True])
+def test_clipping_gradients_that_share_their_values(coalesced):
+    tables, values = [nn.Parameter(torch.zeros(9, 4)) for _ in range(2)], torch.full((3, 4), 5.0)
+    for table in tables:
+        table.grad = sparse([1, 4, 6], values, table.shape)._coalesced_(coalesced)
+    clip_grad_norm_(tables, 1.0, foreach=False)
+    assert clip_grad_norm_(tables, 1.0).item() == pytest.approx(1.0)
+    assert values.eq(5).all()
+
+
+def test_state_moved_and_reset_in_place():
+    twins = Twins()
+    twins.run(30)
+    for optimizer in twins.optimizers:
+        [state] = optimizer.state.values()
+        state.update({name: value.to("cpu") for name, value in state.items()})
+        for name in ("step", "exp_avg", "exp_avg_sq"):
+            state[name].zero_()
+    twins.run(30)
+
+
+def test_capture_is_refused_unless_capturable(monkeypatch):
+    twins = Twins()
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with pytest.raises(RuntimeError, match="capturable=True"):
+        twins.run(1)

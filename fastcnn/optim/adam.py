@@ -58,6 +58,9 @@ class Adam(torch.optim.Adam):
         return loss
 
     def _step_group(self, group: dict[str, Any]) -> None:
+        capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        if capturing and not group["capturable"]:  # a replay would repeat this step's constants
+            raise RuntimeError("capturing a step in a CUDA graph needs Adam(capturable=True)")
         tables = []
         dense: dict[bool, list[Tensor]] = {}  # by whether they can be fused
         for param in group["params"]:

@@ -16,12 +16,13 @@ def clip_grad_norm_(
     max_norm: float,
     norm_type: float = 2.0,
     error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
 ) -> Tensor:
     """Scale the gradients down to a joint norm of at most `max_norm`; return the norm before."""
     if not float(norm_type) > 0:
         raise ValueError(f"norm_type must be positive, not {norm_type}")
     grads = _gradient_values(parameters)
-    norm = get_total_norm(grads, norm_type, error_if_nonfinite)
+    norm = get_total_norm(grads, norm_type, error_if_nonfinite, foreach)
     scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
     if not (scale.is_cpu and scale == 1):  # only on the CPU is it free to look
         for grad in grads:
@@ -51,10 +52,9 @@ def _gradient_values(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
 
 
 def _without_repeats(grad: Tensor) -> Tensor:
+    """A copy: autograd lets sparse gradients share their values, which would be clipped twice."""
     if grad.is_coalesced() or grad.sparse_dim() != 1:
-        return grad.coalesce()
+        return grad.coalesce().clone()
     rows, values = grad._indices()[0], grad._values()
-    if rows.is_cpu and values.is_contiguous() and len(rows.unique()) == len(rows):
-        return grad
     sums = sum_repeats(rows, values, rows.new_empty(len(grad), dtype=torch.int32))
     return sparse_rows(rows, sums, grad.shape)

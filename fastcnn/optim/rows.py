@@ -39,7 +39,7 @@ def suits_rows(group: dict[str, Any], param: Any) -> bool:
 
 def step_rows(group: dict[str, Any], param: Any, state: dict[str, Any]) -> None:
     backend = backends.choose(param.device.type, param.dtype)
-    if _KEY not in state or state[_KEY].home != (backend, param.device, param.shape):
+    if _KEY not in state or state[_KEY].made_for != _situation(backend, param, state):
         update_idle_moments(state)
         state[_KEY] = _IdleRows(backend, param, state)
     idle: _IdleRows = state[_KEY]
@@ -52,7 +52,14 @@ def step_rows(group: dict[str, Any], param: Any, state: dict[str, Any]) -> None:
     adam_rows: Any = getattr(module, "adam_rows", plain.adam_rows)
     adam_rows(*tables, rows, values, idle.marks, idle.advance(group))
     state["step"] += 1
+    idle.made_for = _situation(backend, param, state)
     increment_version(param)
+
+
+def _situation(backend: str, param: Tensor, state: dict[str, Any]) -> tuple[Any, ...]:
+    """What the marks depend on. Users move and resize tables, and reset the count in place."""
+    step = state["step"]
+    return backend, param.device, param.shape, step.item() if step.is_cpu else step._version
 
 
 def update_idle_moments(state: dict[str, Any]) -> None:
@@ -69,7 +76,7 @@ class _IdleRows:
     """The marks of one table's rows, and the running sums of logarithms that they refer to."""
 
     def __init__(self, backend: str, param: Tensor, state: dict[str, Any]) -> None:
-        self.home = (backend, param.device, param.shape)
+        self.made_for: tuple[Any, ...] = ()
         # Also kept on the host, as reading a GPU's count would wait for it.
         self.steps = int(state.get("step", 0))
         self.marks = RowMarks.create(len(param), param.device, self.steps)
@@ -79,6 +86,10 @@ class _IdleRows:
             state["exp_avg"], state["exp_avg_sq"] = zeros_like(param), zeros_like(param)
         self.clock1 = self.clock2 = self.fade_clock = 0.0
         self.correction2, self.eps = 1.0, 0.0
+
+    def to(self, *_: Any, **__: Any) -> "_IdleRows":
+        """For loops that move every entry of the state. The next step moves the marks."""
+        return self
 
     def advance(self, group: dict[str, Any]) -> StepConstants:
         lr, eps, beta2 = float(group["lr"]), float(group["eps"]), float(group["betas"][1])
