@@ -6,6 +6,26 @@
 
 namespace fastcnn {
 
+// How far the layers' windows reach around a text.
+struct Extent {
+  int64_t widest = 0, left = 0, right = 0, positions;
+
+  template <class T>
+  Extent(const Texts& texts, const std::vector<Filters<T>>& layers) {
+    for (const auto& layer : layers) {
+      widest = std::max(widest, layer.width);
+      left = std::max(left, layer.left);
+      right = std::max(right, layer.right);
+    }
+    if (double(texts.length) + left + right > 1 << 30) {  // windows are numbered in int32
+      throw std::length_error("a text of " + std::to_string(texts.length) +
+                              " positions with padding " + std::to_string(std::max(left, right)) +
+                              " is over 2^30");
+    }
+    positions = left + std::max(texts.length + right, widest);
+  }
+};
+
 struct Chunk {
   int64_t first_text = 0;
   std::vector<int64_t> ids;  // by slot
@@ -19,14 +39,9 @@ struct Chunk {
   template <class T>
   Chunk(const Texts texts, int64_t begin, int64_t end, const std::vector<Filters<T>>& layers)
       : first_text(begin), sizes(end - begin), starts(end - begin) {
-    int64_t widest = 0, left = 0, right = 0;
-    for (const auto& layer : layers) {
-      widest = std::max(widest, layer.width);
-      left = std::max(left, layer.left);
-      right = std::max(right, layer.right);
-    }
+    const auto [widest, left, right, positions] = Extent(texts, layers);
     Slots distinct((end - begin) * texts.length, texts.rows);
-    const int64_t most = (end - begin) * (left + std::max(texts.length + right, widest));
+    const int64_t most = (end - begin) * positions;
     const Scratch memory(2 * most * sizeof(int32_t));
     int32_t *const slot_list = memory.as<int32_t>(), *const origin_list = slot_list + most;
     int64_t count = 0;
@@ -36,8 +51,7 @@ struct Chunk {
     };
 
     for (int64_t b = begin; b < end; ++b) {
-      const int64_t length =
-          texts.lengths ? std::min(texts.lengths[b], texts.length) : texts.length;
+      const int64_t length = texts.length_of(b);
       for (int64_t t = -left; t < 0; ++t) append(distinct.of(kOutside), t);
       starts[b - begin] = count;
       for (int64_t t = 0, stop; t < length; t = stop) {
@@ -80,19 +94,20 @@ struct Chunk {
   }
 };
 
-inline int64_t count_chunks(const Texts& texts, int64_t positions, int64_t fewest = 1) {
-  return std::min(std::max(fewest, ceil_div(texts.batch * texts.length, positions)), texts.batch);
+template <class T>
+int64_t count_chunks(const Texts& texts, const std::vector<Filters<T>>& layers, int64_t positions) {
+  return std::min(ceil_div(texts.batch * Extent(texts, layers).positions, positions), texts.batch);
 }
 
-// Cuts a batch into chunks of about `positions`, or less to keep the threads busy. For each it
-// calls prepare(begin, end), then work(prepared, task) for each of `tasks`. Only one chunk per
-// thread exists at a time, so that memory does not grow with the batch.
+// Cuts a batch into `chunks`, or more to keep the threads busy. For each it calls prepare(begin,
+// end), then work(prepared, task) for each of `tasks`. Only one chunk per thread exists at a time,
+// so that memory does not grow with the batch.
 template <class Prepare, class Work>
-void run_chunks(const Texts& texts, int64_t positions, int64_t tasks, int64_t threads,
+void run_chunks(const Texts& texts, int64_t chunks, int64_t tasks, int64_t threads,
                 const Prepare& prepare, const Work& work) {
   // Cutting costs a float input nothing, as it has no tokens to share.
   const int64_t each = threads == 1 ? 1 : texts.ids ? 2 : 6;
-  const int64_t chunks = count_chunks(texts, positions, ceil_div(each * threads, tasks));
+  chunks = std::min(std::max(chunks, ceil_div(each * threads, tasks)), texts.batch);
   for (int64_t first = 0; first < chunks; first += threads) {
     const int64_t count = std::min(threads, chunks - first);
     std::vector<decltype(prepare(0, 0))> wave(count);

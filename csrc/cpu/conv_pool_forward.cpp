@@ -154,9 +154,9 @@ void pool_features(int64_t level, const Texts& texts, const std::vector<Filters<
   const Kernels<T>& kernels = kernels_at<T>(level);
   const Screen* screen = std::is_same_v<T, float> ? screen_at(level) : nullptr;
   const int64_t stride = count_features(layers), taps = count_taps(layers), dim = texts.dim;
-  const int64_t chunk_positions = positions_per_chunk(texts);
-  const int64_t sampled = texts.batch / count_chunks(texts, chunk_positions);
-  Chunk sample(texts, 0, sampled, layers);
+  const int64_t chunks = count_chunks(texts, layers, positions_per_chunk(texts));
+  const std::pair<int64_t, int64_t> sampled = fullest_chunk(texts, chunks);
+  Chunk sample(texts, sampled.first, sampled.second, layers);
   std::vector<Route> routes;
   for (const auto& layer : layers) {
     routes.push_back(choose_route(layer, sample, dim, taps, kernels.lanes, screen));
@@ -171,11 +171,12 @@ void pool_features(int64_t level, const Texts& texts, const std::vector<Filters<
   });
 
   run_chunks(
-      texts, chunk_positions, blocks.size(), threads,
+      texts, chunks, blocks.size(), threads,
       [&](int64_t begin, int64_t end) {
         Gathered<T> gathered;
         Chunk& chunk = gathered.chunk;
-        chunk = begin == 0 && end == sampled ? std::move(sample) : Chunk(texts, begin, end, layers);
+        chunk =
+            std::pair(begin, end) == sampled ? std::move(sample) : Chunk(texts, begin, end, layers);
         gathered.rows = Rows<T>(kernels, texts, chunk.ids);
         if (taking(Route::direct) || taking(Route::screened)) {
           gathered.by_position.resize(chunk.slots.size());

@@ -117,7 +117,7 @@ void pool_tabulated(const Kernels<float>& kernels, const Layout& layout, const T
   const int64_t tasks = layout.blocks.size();
   const int64_t threads = threads_for(double(texts.batch) * texts.length * stride / 4);
   run_chunks(
-      texts, kChunkPositions, tasks, threads,
+      texts, count_chunks(texts, layout.layers, kChunkPositions), tasks, threads,
       [&](int64_t begin, int64_t end) {
         Located located{Chunk(texts, begin, end, layout.layers), {}, {}};
         std::vector<int64_t> missing;

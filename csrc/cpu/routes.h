@@ -11,6 +11,24 @@ enum class Route {
   screened,   // see screening.h
 };
 
+// The texts that the routes are chosen on. A route that suits a nearly empty chunk can be a hundred
+// times too slow for a full one, while the reverse costs little.
+inline std::pair<int64_t, int64_t> fullest_chunk(const Texts& texts, int64_t chunks) {
+  const auto begin = [&](int64_t chunk) { return texts.batch * chunk / chunks; };
+  int64_t fullest = 0, most = 0;
+  for (int64_t chunk = 0; chunks > 1 && chunk < chunks; ++chunk) {
+    int64_t tokens = 0;
+    for (int64_t text = begin(chunk); text < begin(chunk + 1); ++text) {
+      const int64_t length = texts.length_of(text);
+      tokens += length;
+      // A float input's runs are not worth a pass over it.
+      for (int64_t t = 1; texts.ids && t < length; ++t) tokens -= texts.repeats(text, t);
+    }
+    if (tokens > most) most = tokens, fullest = chunk;
+  }
+  return {begin(fullest), begin(fullest + 1)};
+}
+
 // Whether the direct route first copies each window, to lay it out as one row like a filter.
 template <class T>
 bool copies_windows(const Filters<T>& layer, int64_t dim, int64_t lanes) {

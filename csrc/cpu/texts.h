@@ -41,9 +41,6 @@ struct Texts {
         rows(id_tensor ? table_tensor.size(0) : batch * length),
         dim(table_tensor.size(table_tensor.dim() - 1)),
         row_bytes(dim * table_tensor.element_size()) {
-    if (length > 1 << 30) {  // windows are numbered in int32
-      throw std::length_error("a text of " + std::to_string(length) + " positions is over 2^30");
-    }
     if (ids) check_ids(ids, batch * length, rows);
     for (int64_t b = 0; lengths && b < batch; ++b) {
       if (lengths[b] < 0) {
@@ -51,6 +48,10 @@ struct Texts {
                                     std::to_string(lengths[b]));
       }
     }
+  }
+
+  int64_t length_of(int64_t text) const {
+    return lengths ? std::min(lengths[text], length) : length;
   }
 
   int64_t id(int64_t text, int64_t position) const {

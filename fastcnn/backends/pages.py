@@ -32,7 +32,8 @@ def recycled(like: Tensor, owner: Tensor) -> Tensor:
     if len(memory) < like.nbytes:
         memory = _map(like)
     view = _view(memory, like)
-    weakref.finalize(view, spare.append, memory)  # the storage holds `view`, and nothing else does
+    # Only the storage holds `view`. At exit it may still be in use.
+    weakref.finalize(view, spare.append, memory).atexit = False
     return _tensor(view, like)
 
 

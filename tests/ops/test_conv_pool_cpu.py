@@ -2,6 +2,8 @@
 
 import mmap
 import random
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -92,6 +94,30 @@ def test_a_large_gradient_is_reused_only_once_freed(dtype):
         owners = len(pages._spares)
         case.table = None
         assert len(pages._spares) == owners - 1
+
+
+def test_a_gradient_alive_at_exit_is_not_reused():
+    program = """
+import atexit
+atexit.register(lambda: print(gradient(1).data_ptr() != first.data_ptr()))
+import torch, fastcnn
+model = fastcnn.TextCNN(70_000, 64, 2)
+def gradient(row):
+    return torch.autograd.grad(model(torch.full((1, 5), row)).sum(), model.embedding.weight)[0]
+first = gradient(0)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "True\n"
+
+
+def test_enormous_padding_is_refused():
+    with pytest.raises((ValueError, RuntimeError), match=r"padding 1152921504606846976 is over"):
+        functional.conv_pool(torch.ones(1, 5, 4), [torch.ones(2, 4, 3)], padding=2**60)
+
+
+def test_the_first_nan_wins(cpu_target):
+    x = torch.randn(1, 6, 4)
+    x[0, 1] = x[0, 4] = torch.nan
+    assert functional.conv_pool_windows(None, x, [torch.ones(1, 4, 1)], None, None, 0)[1] == 1
 
 
 def test_accuracy_at_the_size_of_a_real_model(cpu_target):

@@ -36,8 +36,8 @@ void pool_texts(const PoolJob<T>& job, int64_t filter) {
       }
       FASTCNN_UNROLL
       for (int v = 0; v < Vectors; ++v) {
-        // Strictly greater keeps the first of tied windows; a NaN gets in, and then stays.
-        const Index wins = (score[v] > best[v]) | (score[v] != score[v]);
+        // Strictly greater keeps the first of tied windows; the first NaN gets in, and stays.
+        const Index wins = ~(score[v] <= best[v]) & (best[v] == best[v]);
         best[v] = wins ? score[v] : best[v];
         if constexpr (Track) where[v] = wins ? splat<IntLike<T>, Lanes>(job.origin[t]) : where[v];
       }
