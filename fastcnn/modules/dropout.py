@@ -20,13 +20,15 @@ _MANTISSA = 2**53
 
 def drop_out(x: Tensor, layer: Any) -> Tensor:
     """`layer(x)`."""
+    if call_obstacle(layer, nn.Dropout):
+        return layer(x)
+    if not layer.training:
+        return x
     if (
-        layer.training
-        and not (is_traced(x) or torch.jit.is_tracing())
+        not (is_traced(x) or torch.jit.is_tracing())
         and x.is_cpu
         and x.numel() >= _FEWEST
         and x.is_contiguous()
-        and not call_obstacle(layer, nn.Dropout)
         and 0 < layer.p < 1
         and _draws_match()
     ):
