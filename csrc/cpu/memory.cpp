@@ -1,13 +1,13 @@
 #include "memory.h"
 
 #include <sys/mman.h>
-#include <torch/csrc/stable/library.h>
 
 #include <cstdlib>
+#include <cstring>
 #include <new>
 #include <utility>
+#include <vector>
 
-#include "tensors.h"
 #include "threads.h"
 
 namespace fastcnn {
@@ -40,10 +40,6 @@ bool discard([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
 #else
   return false;
 #endif
-}
-
-void prefer_huge_pages_op(Tensor tensor) {
-  prefer_huge_pages(tensor.mutable_data_ptr(), tensor.numel() * tensor.element_size());
 }
 
 }  // namespace
@@ -125,11 +121,6 @@ Scratch::~Scratch() {
     std::swap(capacity_, smallest->capacity);
   }
   std::free(data_);
-}
-
-STABLE_TORCH_LIBRARY_FRAGMENT(fastcnn_cpu, m) { m.def("prefer_huge_pages(Tensor tensor) -> ()"); }
-STABLE_TORCH_LIBRARY_IMPL(fastcnn_cpu, CPU, m) {
-  m.impl("prefer_huge_pages", TORCH_BOX(&prefer_huge_pages_op));
 }
 
 }  // namespace fastcnn

@@ -3,6 +3,7 @@
 import mmap
 import weakref
 from collections import deque
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ _spares: "weakref.WeakKeyDictionary[object, deque[mmap.mmap]]" = weakref.WeakKey
 
 
 def suit(like: Tensor) -> bool:
-    return like.nbytes >= _SMALLEST and hasattr(mmap, "MADV_HUGEPAGE")
+    return like.is_cpu and like.nbytes >= _SMALLEST and hasattr(mmap, "MADV_HUGEPAGE")
 
 
 def lazy_zeros(like: Tensor) -> Tensor:
@@ -38,7 +39,10 @@ def recycled(like: Tensor, owner: Tensor) -> Tensor:
 
 
 def _map(like: Tensor) -> mmap.mmap:
-    return mmap.mmap(-1, like.nbytes + -like.nbytes % _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    memory = mmap.mmap(-1, like.nbytes + -like.nbytes % _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    with suppress(OSError):  # a kernel built without huge pages
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
 
 
 def _view(memory: mmap.mmap, like: Tensor) -> memoryview:
@@ -46,6 +50,4 @@ def _view(memory: mmap.mmap, like: Tensor) -> memoryview:
 
 
 def _tensor(view: memoryview, like: Tensor) -> Tensor:
-    tensor = torch.frombuffer(view, dtype=like.dtype).view(like.shape).detach()
-    torch.ops.fastcnn_cpu.prefer_huge_pages.default(tensor)
-    return tensor
+    return torch.frombuffer(view, dtype=like.dtype).view(like.shape).detach()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
+from fastcnn.backends import pages
 from fastcnn.optim.rows import step_rows, suits_rows, update_idle_moments
 
 _FUSED_DEVICES = ("cpu", "cuda")
@@ -88,7 +89,7 @@ class Adam(torch.optim.Adam):
         states = [self.state[param] for param in params]
         adam(
             params,
-            [_dense_gradient(param.grad, fused) for param in params],
+            [_dense_gradient(param, fused) for param in params],
             [state["exp_avg"] for state in states],
             [state["exp_avg_sq"] for state in states],
             [state["max_exp_avg_sq"] for state in states] if group["amsgrad"] else [],
@@ -131,6 +132,9 @@ def _can_fuse(group: dict[str, Any], param: Tensor) -> bool:
     )
 
 
-def _dense_gradient(grad: Any, contiguous: bool) -> Tensor:
+def _dense_gradient(param: Any, contiguous: bool) -> Tensor:
+    grad = param.grad
+    if grad.is_sparse and contiguous:
+        return pages.lazy_zeros(param).add_(grad)
     dense = grad if grad.layout == torch.strided else grad.to_dense()
     return dense.contiguous() if contiguous else dense

@@ -41,7 +41,7 @@ def step_rows(group: dict[str, Any], param: Any, state: dict[str, Any]) -> None:
     backend = backends.choose(param.device.type, param.dtype)
     if _KEY not in state or state[_KEY].made_for != _situation(backend, param, state):
         update_idle_moments(state)
-        state[_KEY] = _IdleRows(backend, param, state)
+        state[_KEY] = _IdleRows(param, state)
     idle: _IdleRows = state[_KEY]
     module = plain if backend == backends.REFERENCE else backends.get(backend)
     rows, values = param.grad._indices()[0].contiguous(), param.grad._values().contiguous()
@@ -75,15 +75,14 @@ def update_idle_moments(state: dict[str, Any]) -> None:
 class _IdleRows:
     """The marks of one table's rows, and the running sums of logarithms that they refer to."""
 
-    def __init__(self, backend: str, param: Tensor, state: dict[str, Any]) -> None:
+    def __init__(self, param: Tensor, state: dict[str, Any]) -> None:
         self.made_for: tuple[Any, ...] = ()
         # Also kept on the host, as reading a GPU's count would wait for it.
         self.steps = int(state.get("step", 0))
         self.marks = RowMarks.create(len(param), param.device, self.steps)
         if not state:
             state["step"] = param.new_zeros(())
-            zeros_like = pages.lazy_zeros if backend == "cpu" else torch.zeros_like
-            state["exp_avg"], state["exp_avg_sq"] = zeros_like(param), zeros_like(param)
+            state["exp_avg"], state["exp_avg_sq"] = pages.lazy_zeros(param), pages.lazy_zeros(param)
         self.clock1 = self.clock2 = self.fade_clock = 0.0
         self.correction2, self.eps = 1.0, 0.0
 
