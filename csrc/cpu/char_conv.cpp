@@ -40,7 +40,7 @@ Tensor forward(int64_t level, const Tensor& x, const Tensor& weight,
   T* scores = write<T>(result);
   Scratch transposed;
   const T* weights =
-      tap_major(read<T>(weight), shape.filters, shape.channels, shape.width, transposed);
+      tap_major(kernels, read<T>(weight), shape.filters, shape.channels, shape.width, transposed);
 
   const int64_t span = shape.span(), size = span * 64 * sizeof(T) <= 512 << 10 ? 64 : 32;
   const int64_t blocks = ceil_div(shape.filters, size);
@@ -98,13 +98,14 @@ void add_input_tile(const Kernels<T>& kernels, const Shape& shape, const T* grad
 template <class T>
 Tensor input_gradient(int64_t level, const Tensor& grad_tensor, const Tensor& x,
                       const Tensor& weight) {
+  const Kernels<T>& kernels = kernels_at<T>(level);
   const Shape shape(x, weight);
   const int64_t batch = x.size(0), strips = ceil_div(shape.channels, kTileChannels);
   const Tensor result = allocate(x, {batch, shape.length, shape.channels}, kDtype<T>);
   Scratch transposed;
   const T *grad = read<T>(grad_tensor),
-          *weights =
-              tap_major(read<T>(weight), shape.filters, shape.channels, shape.width, transposed);
+          *weights = tap_major(kernels, read<T>(weight), shape.filters, shape.channels, shape.width,
+                               transposed);
   T* out = write<T>(result);
   // Windows overlap, so a task takes whole texts.
   const int64_t texts = std::max<int64_t>(kTileRows / shape.windows, 1);
@@ -117,8 +118,8 @@ Tensor input_gradient(int64_t level, const Tensor& grad_tensor, const Tensor& x,
     }
     for (int64_t row = first * shape.windows; row < end; row += kTileRows) {
       for (int64_t f = 0; f < shape.filters; f += kTileRows) {
-        add_input_tile(kernels_at<T>(level), shape, grad + f, weights + f * shape.span() + channel,
-                       row, std::min(kTileRows, end - row), std::min(kTileRows, shape.filters - f),
+        add_input_tile(kernels, shape, grad + f, weights + f * shape.span() + channel, row,
+                       std::min(kTileRows, end - row), std::min(kTileRows, shape.filters - f),
                        count, out + channel);
       }
     }
@@ -173,6 +174,7 @@ void sum_windows(const Kernels<T>& kernels, const Shape& shape, const T* grad, c
 
 template <class T>
 Tensor weight_gradient(int64_t level, const Tensor& grad, const Tensor& x, const Tensor& weight) {
+  const Kernels<T>& kernels = kernels_at<T>(level);
   const Shape shape(x, weight);
   const Tensor result = allocate(x, {shape.filters, shape.channels, shape.width}, kDtype<T>);
   const T *grads = read<T>(grad), *input = read<T>(x);
@@ -184,11 +186,11 @@ Tensor weight_gradient(int64_t level, const Tensor& grad, const Tensor& x, const
   run_ranges(shape.filters, size, threads, [&](int64_t first, int64_t end) {
     const Scratch staging(width > 1 ? size * shape.span() * sizeof(T) : 0);
     T *target = out + first * shape.span(), *sums = width > 1 ? staging.as<T>() : target;
-    sum_windows(kernels_at<T>(level), shape, grads + first, input, end - first, strip, sums);
+    sum_windows(kernels, shape, grads + first, input, end - first, strip, sums);
     for (int64_t f = 0; width > 1 && f < end - first; ++f) {
       for (int64_t channel = 0; channel < shape.channels; channel += strip) {
         const int64_t at = f * shape.span() + channel * width;
-        transpose_filters(sums + at, 1, width, std::min(strip, shape.channels - channel),
+        kernels.transpose(sums + at, 1, width, std::min(strip, shape.channels - channel),
                           target + at);
       }
     }

@@ -51,7 +51,7 @@ struct Pooler {
   }
 
   // Scores the windows themselves, and pools them as tokens under filters of width 1.
-  void score(Filters<T> block) const {
+  void score(Filters<T> block, bool copy) const {
     const Chunk& chunk = gathered.chunk;
     const int64_t count = chunk.count_windows(block);
     Chunk scored;
@@ -69,31 +69,27 @@ struct Pooler {
     }
     const Scratch scores(count * block.count * sizeof(T) + kOverread);
     for (int64_t i = 0; i < count; i += kWindowGroup) {
-      score_group(block, starts.data() + i, std::min(kWindowGroup, count - i),
+      score_group(block, copy, starts.data() + i, std::min(kWindowGroup, count - i),
                   scores.as<T>() + i * block.count);
     }
     block.width = 1, block.left = block.right = 0;
     pool(scored, block, scores.as<T>(), count, block.count);
   }
 
-  void screen(const Screen& routines, Filters<float> block) const {
-    Scratch transposed;
-    if (std::exchange(block.conv1d, false)) {
-      block.weights = tap_major(block.weights, block.count, dim, block.width, transposed);
-    }
+  void screen(const Screen& routines, const Filters<float>& block) const {
     if (!screen_block(routines, gathered.chunk, gathered.by_position.data(), gathered.quantized,
                       block, dim, features, windows, stride)) {
-      score(block);
+      score(block, false);
     }
   }
 
  private:
   static constexpr int64_t kWindowGroup = 48;  // stay in cache while every filter passes over them
 
-  void score_group(const Filters<T>& block, const T* const* const* starts, int64_t count,
+  void score_group(const Filters<T>& block, bool copy, const T* const* const* starts, int64_t count,
                    T* scores) const {
     const int64_t width = block.width, span = width * dim;
-    if (!copies_windows(block, dim, kernels.lanes)) {
+    if (!copy) {
       return kernels.score(
           {starts, block.weights, count, block.count, width, dim, scores, block.count});
     }
@@ -102,11 +98,11 @@ struct Pooler {
     const T* copies[kWindowGroup];
     const T* const* copy_starts[kWindowGroup];
     for (int64_t i = 0; i < count; ++i) {
-      T* copy = memory.as<T>() + i * span;
-      copies[i] = copy, copy_starts[i] = copies + i;
-      for (int64_t tap = 0; tap < width; ++tap, copy += tap_step) {
+      T* window = memory.as<T>() + i * span;
+      copies[i] = window, copy_starts[i] = copies + i;
+      for (int64_t tap = 0; tap < width; ++tap, window += tap_step) {
         const T* row = starts[i][tap];
-        for (int64_t d = 0; d < dim; ++d) copy[d * step] = row[d];
+        for (int64_t d = 0; d < dim; ++d) window[d * step] = row[d];
       }
     }
     kernels.score({copy_starts, block.weights, count, block.count, 1, span, scores, block.count});
@@ -148,8 +144,8 @@ std::tuple<Tensor, Tensor> conv_pool_forward(int64_t level, std::optional<Tensor
 }  // namespace
 
 template <class T>
-void pool_features(int64_t level, const Texts& texts, const std::vector<Filters<T>>& layers,
-                   T* features, int32_t* windows) {
+void pool_features(int64_t level, const Texts& texts, std::vector<Filters<T>> layers, T* features,
+                   int32_t* windows) {
   if (texts.batch == 0) return;
   const Kernels<T>& kernels = kernels_at<T>(level);
   const Screen* screen = std::is_same_v<T, float> ? screen_at(level) : nullptr;
@@ -158,15 +154,20 @@ void pool_features(int64_t level, const Texts& texts, const std::vector<Filters<
   const std::pair<int64_t, int64_t> sampled = fullest_chunk(texts, chunks);
   Chunk sample(texts, sampled.first, sampled.second, layers);
   std::vector<Route> routes;
-  for (const auto& layer : layers) {
-    routes.push_back(choose_route(layer, sample, dim, taps, kernels.lanes, screen));
+  std::vector<Scratch> transposed(layers.size());
+  for (auto& layer : layers) {
+    const Route route =
+        routes.emplace_back(choose_route(layer, sample, dim, taps, kernels.lanes, screen));
+    if (route == Route::direct || route == Route::screened)
+      make_tap_major(kernels, layer, dim, transposed[layer.layer]);
   }
   const auto taking = [&](Route route) { return std::count(routes.begin(), routes.end(), route); };
 
   const double vectors = double(taps) / kernels.lanes + layers.size();
   const int64_t threads = threads_for((texts.batch * texts.length + 8) * vectors * (dim + 8));
   const auto blocks = split(layers, dim, [&](const Filters<T>& layer) {
-    const int64_t rows = routes[layer.layer] == Route::direct ? 0 : sample.ids.size();
+    const Route route = routes[layer.layer];
+    const int64_t rows = route == Route::direct || route == Route::copied ? 0 : sample.ids.size();
     return block_size(layer.width, (rows + dim) * sizeof(T), stride, threads);
   });
 
@@ -178,7 +179,7 @@ void pool_features(int64_t level, const Texts& texts, const std::vector<Filters<
         chunk =
             std::pair(begin, end) == sampled ? std::move(sample) : Chunk(texts, begin, end, layers);
         gathered.rows = Rows<T>(kernels, texts, chunk.ids);
-        if (taking(Route::direct) || taking(Route::screened)) {
+        if (taking(Route::projected) < std::ptrdiff_t(layers.size())) {
           gathered.by_position.resize(chunk.slots.size());
           std::transform(chunk.slots.begin(), chunk.slots.end(), gathered.by_position.begin(),
                          [&](int32_t slot) { return gathered.rows.pointers[slot]; });
@@ -193,13 +194,13 @@ void pool_features(int64_t level, const Texts& texts, const std::vector<Filters<
       [&](const Gathered<T>& gathered, int64_t task) {
         const Filters<T>& block = blocks[task];
         const Pooler<T> pooler{kernels, gathered, dim, features, windows, stride};
-        if (routes[block.layer] == Route::projected) return pooler.project(block);
-        if (routes[block.layer] == Route::direct) return pooler.score(block);
+        const Route route = routes[block.layer];
+        if (route == Route::projected) return pooler.project(block);
+        if (route != Route::screened) return pooler.score(block, route == Route::copied);
         if constexpr (std::is_same_v<T, float>) pooler.screen(*screen, block);
       });
 }
-template void pool_features(int64_t, const Texts&, const std::vector<Filters<float>>&, float*,
-                            int32_t*);
+template void pool_features(int64_t, const Texts&, std::vector<Filters<float>>, float*, int32_t*);
 
 STABLE_TORCH_LIBRARY_FRAGMENT(fastcnn_cpu, m) {
   m.def(

@@ -57,7 +57,7 @@ void block_gradient(const Kernels<T>& kernels, const Winners<T>& winners, const 
       }
     }
   }
-  if (staged) transpose_filters(sums, block.count, width, dim, weight_grad);
+  if (staged) kernels.transpose(sums, block.count, width, dim, weight_grad);
   if (bias_grad) std::copy_n(bias_sums, block.count, bias_grad + block.feature);
 }
 

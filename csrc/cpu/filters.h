@@ -52,32 +52,24 @@ int64_t count_taps(const std::vector<Filters<T>>& layers) {
   return taps;
 }
 
-// [count, rows, columns] to [count, columns, rows].
-template <class T>
-void transpose_filters(const T* from, int64_t count, int64_t rows, int64_t columns, T* to) {
-  const bool tall = rows > columns;  // the long side is the inner loop
-  const int64_t outer = tall ? columns : rows, inner = tall ? rows : columns;
-  for (int64_t f = 0; f < count; ++f, from += rows * columns, to += rows * columns) {
-    for (int64_t o = 0; o < outer; ++o) {
-      if (tall)
-        for (int64_t i = 0; i < inner; ++i) to[o * inner + i] = from[i * outer + o];
-      else
-        for (int64_t i = 0; i < inner; ++i) to[i * outer + o] = from[o * inner + i];
-    }
-  }
-}
-
 // Conv1d weights [count, dim, width] as [count, width, dim], copied to `space` if they differ.
 template <class T>
-const T* tap_major(const T* weights, int64_t count, int64_t dim, int64_t width, Scratch& space) {
+const T* tap_major(const Kernels<T>& kernels, const T* weights, int64_t count, int64_t dim,
+                   int64_t width, Scratch& space) {
   if (width == 1) return weights;
   const int64_t size = width * dim;
   space = Scratch(count * size * sizeof(T));
   run_ranges(count, 16, threads_for(count * size), [&](int64_t begin, int64_t end) {
-    transpose_filters(weights + begin * size, end - begin, dim, width,
+    kernels.transpose(weights + begin * size, end - begin, dim, width,
                       space.as<T>() + begin * size);
   });
   return space.as<T>();
+}
+
+template <class T>
+void make_tap_major(const Kernels<T>& kernels, Filters<T>& layer, int64_t dim, Scratch& space) {
+  if (!std::exchange(layer.conv1d, false)) return;
+  layer.weights = tap_major(kernels, layer.weights, layer.count, dim, layer.width, space);
 }
 
 constexpr int64_t kLargestBlock = 64;  // the most filters that one pooling pass holds in registers

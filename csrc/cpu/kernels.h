@@ -99,6 +99,8 @@ struct AdamMotion {
 template <class T>
 struct Kernels {
   int64_t lanes;
+  // [count, rows, columns] to [count, columns, rows].
+  void (*transpose)(const T* from, int64_t count, int64_t rows, int64_t columns, T* to);
   // Filters [F, width, dim], or [F, dim, width] if `conv1d`, to a panel [dim, columns].
   void (*pack)(const T* weights, int64_t filters, int64_t width, int64_t dim, bool conv1d, T* panel,
                int64_t columns);

@@ -1,4 +1,4 @@
-// The choice among the three ways to score a layer's windows.
+// The choice among the ways to score a layer's windows.
 #pragma once
 
 #include "screening.h"
@@ -8,6 +8,7 @@ namespace fastcnn {
 enum class Route {
   projected,  // each distinct token times the filters' taps, then sums of those
   direct,     // each window times the filters: for few windows or few filters
+  copied,     // the same on copies of the windows, each laid out as one row like a filter
   screened,   // see screening.h
 };
 
@@ -29,12 +30,6 @@ inline std::pair<int64_t, int64_t> fullest_chunk(const Texts& texts, int64_t chu
   return {begin(fullest), begin(fullest + 1)};
 }
 
-// Whether the direct route first copies each window, to lay it out as one row like a filter.
-template <class T>
-bool copies_windows(const Filters<T>& layer, int64_t dim, int64_t lanes) {
-  return layer.width > 1 && (layer.conv1d || dim < lanes);
-}
-
 // Costs are in multiply-adds of one vector, with constants measured on Zen 4. The routes round
 // differently, so neither `chunk` nor anything else here may depend on the number of threads.
 template <class T>
@@ -47,18 +42,22 @@ Route choose_route(const Filters<T>& layer, const Chunk& chunk, int64_t dim, int
   const double adding = 2 * windows * layer.width * ceil_div(layer.count, lanes);
   const double projected = (distinct + packing) * row + 4.0 * distinct * dim / lanes + adding;
 
-  double screened = std::numeric_limits<double>::infinity(), direct = screened;
+  const double transposing = layer.conv1d && layer.width > 1 ? 0.5 * layer.count * span : 0;
+  const auto dots = [&](double vectors, double copying) {
+    const double reading = (vectors + copying) * ceil_div(layer.count, kLargestBlock / 2);
+    return layer.count * ((windows + 3) * vectors * 1.05 + 5 * windows) + windows * reading;
+  };
+
+  std::pair<double, Route> best{projected, Route::projected};
+  const auto consider = [&](Route route, double cost) { best = std::min(best, {cost, route}); };
+  if (dim >= lanes)
+    consider(Route::direct, dots(layer.width * ceil_div(dim, lanes), 0) + transposing);
+  if (span >= lanes) consider(Route::copied, dots(ceil_div(span, lanes), 1.5 * span));
   if (can_screen) {
     const double rows = screening_cost(distinct, chunk.sizes.size(), windows, dim, taps);
-    screened = (rows + packing + (layer.conv1d ? 1.3 * lanes : 0)) * row;
+    consider(Route::screened, (rows + packing) * row + transposing);
   }
-  if (const bool copies = copies_windows(layer, dim, lanes); (copies ? span : dim) >= lanes) {
-    const double dot = copies ? ceil_div(span, lanes) : layer.width * ceil_div(dim, lanes);
-    const double reading = (dot + (copies ? span : 0)) * ceil_div(layer.count, kLargestBlock);
-    direct = layer.count * ((windows + 3) * dot * 1.05 + 5 * windows) + windows * reading;
-  }
-  if (direct < std::min(projected, screened)) return Route::direct;
-  return screened < projected ? Route::screened : Route::projected;
+  return best.second;
 }
 
 }  // namespace fastcnn

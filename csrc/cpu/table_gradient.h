@@ -47,10 +47,7 @@ class TableGradient {
     int64_t text_terms = 0, text_runs = 0, largest = 0;
     for (size_t i = 0; i < layers.size(); ++i) {
       Filters<T>& layer = layers[i];
-      if (layer.conv1d) {
-        layer.weights =
-            tap_major(layer.weights, layer.count, texts.dim, layer.width, transposed[i]);
-      }
+      make_tap_major(kernels_, layer, texts.dim, transposed[i]);
       text_terms += layer.count;
       text_runs += std::min(texts.length, layer.count * layer.width);
       largest = std::max(largest, layer.count);

@@ -42,17 +42,11 @@ void add_terms(const Term<T>* terms, int64_t count, int64_t offset, int64_t dim,
   }
   constexpr int most = Lanes == kLanes<T> ? kStripVectors : 2;
   constexpr std::make_index_sequence<most> sizes;
-  const int64_t vectors = (dim + Lanes - 1) / Lanes;
-  if (vectors <= most) {
-    return strip_adder<T, Lanes>(vectors, sizes)(terms, count, offset, dim, fresh, out);
-  }
-  // Even strips, so that the overlapping vector has its neighbour in the same strip.
-  const int64_t strips = (vectors + most - 1) / most;
-  for (int64_t strip = 0, first = 0; strip < strips; ++strip) {
-    const int64_t last = vectors * (strip + 1) / strips;
-    const int64_t column = first * Lanes, size = std::min(last * Lanes, dim) - column;
-    strip_adder<T, Lanes>(last - first, sizes)(terms, count, offset + column, size, fresh,
-                                               out + column);
-    first = last;
+  for (int64_t left = (dim + Lanes - 1) / Lanes, column = 0; left > 0;) {
+    // The last two strips are even, so that the overlapping vector has its neighbour in its own.
+    const int64_t vectors = left <= most ? left : std::min<int64_t>(most, left / 2);
+    const int64_t size = std::min(vectors * Lanes, dim - column);
+    strip_adder<T, Lanes>(vectors, sizes)(terms, count, offset + column, size, fresh, out + column);
+    left -= vectors, column += size;
   }
 }

@@ -13,6 +13,7 @@ namespace {
 #include "project.h"
 #include "relu_pool.h"
 #include "score.h"
+#include "transpose.h"
 
 #ifdef __x86_64__
 #include "screen.h"
@@ -26,8 +27,19 @@ constexpr const Screen* kScreen = nullptr;
 
 template <class T>
 constexpr Kernels<T> kKernels = {
-    kLanes<T>, pack<T>,   project<T>,     pool<T>,         score<T>,     add_terms<T>,
-    widen<T>,  narrow<T>, lrn_forward<T>, lrn_backward<T>, relu_pool<T>, relu_pool_backward<T>,
+    kLanes<T>,
+    transpose_matrices<T>,
+    pack<T>,
+    project<T>,
+    pool<T>,
+    score<T>,
+    add_terms<T>,
+    widen<T>,
+    narrow<T>,
+    lrn_forward<T>,
+    lrn_backward<T>,
+    relu_pool<T>,
+    relu_pool_backward<T>,
 };
 
 }  // namespace

@@ -101,26 +101,26 @@ FASTCNN_INLINE T total(Vec<T, N> value) {
 }
 
 // Swaps the off-diagonal Span x Span blocks of two rows: `Half` 0 gives the upper row, 1 the lower.
-template <class T, int Span, int Half, size_t... I>
-FASTCNN_INLINE Vec<T> swap_blocks(Vec<T> upper, Vec<T> lower, std::index_sequence<I...>) {
-#define FASTCNN_LANE ((I & Span ? I - Span + kLanes<T> : I) + Half * Span)
+template <class T, int N, int Span, int Half, size_t... I>
+FASTCNN_INLINE Vec<T, N> swap_blocks(Vec<T, N> upper, Vec<T, N> lower, std::index_sequence<I...>) {
+#define FASTCNN_LANE ((I & Span ? I - Span + N : I) + Half * Span)
 #ifdef __clang__
   return __builtin_shufflevector(upper, lower, FASTCNN_LANE...);
 #else
-  return __builtin_shuffle(upper, lower, Vec<IntLike<T>>{FASTCNN_LANE...});
+  return __builtin_shuffle(upper, lower, Vec<IntLike<T>, N>{FASTCNN_LANE...});
 #endif
 #undef FASTCNN_LANE
 }
 
-template <class T, int Span = kLanes<T> / 2>
-FASTCNN_INLINE void transpose(Vec<T>* rows) {
-  constexpr std::make_index_sequence<kLanes<T>> lanes;
+template <class T, int N = kLanes<T>, int Span = N / 2>
+FASTCNN_INLINE void transpose(Vec<T, N>* rows) {
+  constexpr std::make_index_sequence<N> lanes;
   FASTCNN_UNROLL
-  for (int r = 0; r < kLanes<T>; ++r) {
+  for (int r = 0; r < N; ++r) {
     if (r & Span) continue;
-    const Vec<T> upper = rows[r], lower = rows[r + Span];
-    rows[r] = swap_blocks<T, Span, 0>(upper, lower, lanes);
-    rows[r + Span] = swap_blocks<T, Span, 1>(upper, lower, lanes);
+    const Vec<T, N> upper = rows[r], lower = rows[r + Span];
+    rows[r] = swap_blocks<T, N, Span, 0>(upper, lower, lanes);
+    rows[r + Span] = swap_blocks<T, N, Span, 1>(upper, lower, lanes);
   }
-  if constexpr (Span > 1) transpose<T, Span / 2>(rows);
+  if constexpr (Span > 1) transpose<T, N, Span / 2>(rows);
 }
