@@ -2,6 +2,8 @@
 // ReLU and pooling leave most of the scores' gradient zero, and the backward pass skips that part.
 #include <torch/csrc/stable/library.h>
 
+#include <numeric>
+
 #include "filters.h"
 
 namespace fastcnn {
@@ -10,6 +12,7 @@ namespace {
 // A tile of this many rows of this many channels stays in the L2 cache.
 constexpr int64_t kTileRows = 256, kTileChannels = 256;
 constexpr int64_t kFiltersPerTask = 64;
+constexpr int64_t kFewRows = 48;           // so few do not repay packing the filters
 constexpr int64_t kStripBytes = 26 << 10;  // beat 12, 16, 20 and 40 KB in Zen 4's 32 KB L1 cache
 
 struct Shape {
@@ -46,19 +49,26 @@ Tensor forward(int64_t level, const Tensor& x, const Tensor& weight,
   const int64_t blocks = ceil_div(shape.filters, size);
   const int64_t parts =
       std::min(ceil_div(4 * shape.threads(), blocks), ceil_div(shape.rows, kTileRows));
+  const bool packed = shape.rows > kFewRows || span < kernels.lanes;
   run_tasks(blocks * parts, shape.threads(), [&](int64_t task) {
     constexpr int64_t group = 48;
     const int64_t first = task / parts * size, count = std::min(size, shape.filters - first);
     const int64_t columns = round_up(count, kernels.lanes), part = task % parts;
     const Scratch memory((span + group) * columns * sizeof(T));
     T *panel = memory.as<T>(), *products = panel + span * columns;
-    kernels.pack(weights + first * span, count, 1, span, false, panel, columns);
+    if (packed) kernels.pack(weights + first * span, count, 1, span, false, panel, columns);
     const int64_t end = shape.rows * (part + 1) / parts;
     for (int64_t row = shape.rows * part / parts; row < end; row += group) {
       const T* windows[group];
       const int64_t rows = std::min(group, end - row);
       for (int64_t r = 0; r < rows; ++r) windows[r] = input + shape.start(row + r);
-      kernels.project(windows, rows, span, panel, columns, columns, products);
+      if (packed) {
+        kernels.project(windows, rows, span, panel, columns, columns, products);
+      } else {
+        const T* const* starts[group];
+        std::iota(starts, starts + rows, windows);
+        kernels.score({starts, weights + first * span, rows, count, 1, span, products, columns});
+      }
       for (int64_t r = 0; r < rows; ++r) {
         T* out = scores + (row + r) * shape.filters + first;
         for (int64_t f = 0; f < count; ++f) {

@@ -48,7 +48,7 @@ double screening_cost(int64_t distinct, int64_t texts, int64_t positions, int64_
                       int64_t taps) {
   if (dim < 32 || dim > 1 << 16) return std::numeric_limits<double>::infinity();
   // As measured on Zen 4.
-  const double product = 0.58 * distinct, quantizing = (11 + 500.0 / dim) * distinct / taps;
+  const double product = 0.58 * distinct, quantizing = (20 + 500.0 / dim) * distinct / taps;
   const double shortlisting = 9.0 * positions / dim, rescoring = (3.2 + 120.0 / dim) * texts;
   return product + quantizing + shortlisting + rescoring;
 }

@@ -145,7 +145,8 @@ class ConvPool(torch.autograd.Function):
             grads = [sparse_rows(grads[0], next(computed), table.shape)]
         grads += [next(computed) if need else None for need in need_weights]
         if any(need_biases):
-            grads += next(computed).split_with_sizes([weight.shape[0] for weight in weights])
+            biases, sizes = next(computed), [weight.shape[0] for weight in weights]
+            grads += biases.split_with_sizes(sizes) if len(sizes) > 1 else [biases]
         else:
             grads += [None] * len(need_biases)
         return None, None, None, None, *grads

@@ -16,7 +16,13 @@ def with_gradients(scores, leaves):
 
 @pytest.mark.parametrize(
     ("batch", "length", "channels", "filters", "width"),
-    [(2, 300, 5, 7, 7), (300, 1, 530, 290, 1), (5, 70, 270, 33, 3), (1, 4, 1, 1, 4)],
+    [
+        (2, 300, 5, 7, 7),
+        (300, 1, 530, 290, 1),
+        (5, 70, 270, 33, 3),
+        (1, 4, 1, 1, 4),
+        (2, 9, 35, 70, 6),
+    ],
 )
 def test_convolve(cpu_target, batch, length, channels, filters, width):
     shapes = [(batch, length, channels), (filters, channels, width), (filters,)]
