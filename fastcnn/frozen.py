@@ -10,7 +10,6 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from fastcnn import backends, reference
 from fastcnn.backends.interface import Network, Tabulated
-from fastcnn.functional import complete_biases
 from fastcnn.modules.charfcn import LRNCharFCN
 from fastcnn.modules.layers import call_obstacle, find_obstacle, warn_unfused
 from fastcnn.modules.textcnn import TextCNN
@@ -159,12 +158,14 @@ def _network(model: Any) -> Network:
         raise ValueError(
             f"fc has {len(model.fc.weight)} classes but {model.fc.bias.numel()} biases"
         )
-    *biases, class_bias = complete_biases([*weights, model.fc.weight], [*biases, model.fc.bias])
-    padding = flat_sides(
-        [conv_padding(conv) for conv in model.convs], [w.shape[2] for w in weights]
+    padding = flat_sides([conv_padding(conv) for conv in model.convs], weights)
+    layers = [*model.convs, model.fc]
+    *own_biases, class_bias = (
+        table.new_zeros(len(layer.weight)) if layer.bias is None else own(layer.bias)
+        for layer in layers
     )
-    filters = [own(weight) for weight in weights], [own(bias) for bias in biases]
-    return Network(table, *filters, padding, own(model.fc.weight), own(class_bias))
+    filters = [own(weight) for weight in weights], own_biases
+    return Network(table, *filters, padding, own(model.fc.weight), class_bias)
 
 
 def _check_float16_range(network: Network) -> None:

@@ -72,21 +72,22 @@ def conv_pool_windows(
     """The features and each one's window. With no ids, `table` is the float input."""
     ids = _check_source(ids, table, static_table, padding_idx)
     device = table.device
-    dtype = checks.compute_dtype(device.type, table.dtype)
+    device_type = device.type
+    dtype = checks.compute_dtype(device_type, table.dtype)
     weights = list(weights)
     biases = [None] * len(weights) if biases is None else list(biases)
     checks.filters(table, weights, biases, dtype)
     if lengths is not None:
         lengths = checks.text_lengths(lengths, (table if ids is None else ids).shape[0], device)
 
-    backend = backends.choose(device.type, dtype)
+    backend = backends.choose(device_type, dtype)
     if backend == backends.REFERENCE:
         checks.values(ids, table.shape[0], lengths)
         x = table if ids is None else reference.embed(ids, table, static_table, padding_idx, sparse)
         return reference.conv_pool_windows(x, weights, biases, lengths, padding)
 
-    sides = flat_sides(padding, [weight.shape[2] for weight in weights])
-    all_biases = complete_biases(weights, biases) if any(b is not None for b in biases) else []
+    sides = flat_sides(padding, weights)
+    all_biases = _complete_biases(weights, biases)
     if not torch.is_grad_enabled():
         inputs = (ids, table, static_table, weights, all_biases, lengths)
         return forward(backend, *inputs, sides, dtype)
@@ -97,7 +98,11 @@ def conv_pool_windows(
     return ConvPool.apply(options, ids, lengths, static_table, table, *weights, *all_biases)
 
 
-def complete_biases(weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> list[Tensor]:
+def _complete_biases(weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> list[Tensor]:
+    """A bias for every weight, or else none at all."""
+    given = [bias for bias in biases if bias is not None]
+    if len(given) in (0, len(weights)):
+        return given
     pairs = zip(weights, biases, strict=True)
     return [weight.new_zeros(weight.shape[0]) if bias is None else bias for weight, bias in pairs]
 

@@ -14,6 +14,8 @@ namespace fastcnn {
 namespace {
 
 constexpr uintptr_t kHugePage = 2 << 20;
+constexpr size_t kWorthDiscarding = 32
+                                    << 20;  // a page that comes back costs ten times its clearing
 
 struct Spares {
   // Under AddressSanitizer nothing is reused, so that each block ends where it was asked to.
@@ -75,7 +77,8 @@ void clear_mapping(char* data, size_t bytes, const int64_t* rows, int64_t count,
   std::vector<int64_t> kept;
   for (int64_t page = 0, end = 0; page < pages; page = end) {
     while (end < pages && written[end] == written[page]) ++end;
-    if (written[page] || !discard(data + offset(page), offset(end) - offset(page))) {
+    if (written[page] || bytes < kWorthDiscarding ||
+        !discard(data + offset(page), offset(end) - offset(page))) {
       while (page < end) kept.push_back(page++);
     }
   }

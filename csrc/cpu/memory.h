@@ -13,7 +13,7 @@ void prefer_huge_pages(void* data, size_t bytes);
 void clear(void* data, size_t bytes);
 
 // As `clear`, for a private anonymous mapping of which only some rows are about to be written.
-// Huge pages without such a row go back to the system instead, and then read as zeros.
+// A large one's huge pages without such a row go back to the system, and then read as zeros.
 void clear_mapping(char* data, size_t bytes, const int64_t* rows, int64_t count, size_t row_bytes);
 
 // Uninitialised working memory, aligned to a cache line. Each thread keeps a few such blocks

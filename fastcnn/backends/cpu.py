@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -25,9 +26,14 @@ def why_not(device_type: str, dtype: torch.dtype) -> str | None:
     return _failure if device_type == "cpu" else f"it takes CPU tensors, not {device_type} ones"
 
 
+@cache
+def _operator(name: str) -> Any:
+    return getattr(_ops, name).default.op  # without the overload's Python wrapper
+
+
 def call(op: str, *arguments: Any) -> Any:
     """Run a compiled operator at the current instruction-set level."""
-    return getattr(_ops, op).default(LEVELS.index(level), *arguments)
+    return _operator(op)(LEVELS.index(level), *arguments)
 
 
 def conv_pool_forward(*arguments: Any) -> tuple[Tensor, Tensor]:

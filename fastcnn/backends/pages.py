@@ -9,18 +9,19 @@ import torch
 from torch import Tensor
 
 _HUGE_PAGE = 2 << 20
-_SMALLEST = 8 * _HUGE_PAGE  # malloc reuses smaller blocks well
 
 _spares: "weakref.WeakKeyDictionary[object, deque[mmap.mmap]]" = weakref.WeakKeyDictionary()
 
 
-def suit(like: Tensor) -> bool:
-    return like.is_cpu and like.nbytes >= _SMALLEST and hasattr(mmap, "MADV_HUGEPAGE")
+def suit(like: Tensor, huge_pages: int = 1) -> bool:
+    return like.is_cpu and like.nbytes >= huge_pages * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE")
 
 
 def lazy_zeros(like: Tensor) -> Tensor:
     """Zeros that cost only the huge pages written to: the system clears those as they fault."""
-    return _tensor(_view(_map(like), like), like) if suit(like) else torch.zeros_like(like)
+    if not suit(like, huge_pages=8):  # malloc often has a smaller block at hand
+        return torch.zeros_like(like)
+    return _tensor(_view(_map(like), like), like)
 
 
 def recycled(like: Tensor, owner: Tensor) -> Tensor:

@@ -25,15 +25,16 @@ def drop_out(x: Tensor, layer: Any) -> Tensor:
     if not layer.training:
         return x
     if (
-        not (is_traced(x) or torch.jit.is_tracing())
+        not is_traced(x)
         and x.is_cpu
+        and not torch.jit.is_tracing()
         and x.numel() >= _FEWEST
         and x.is_contiguous()
         and 0 < layer.p < 1
         and _draws_match()
     ):
         return x * _mask(x.shape, 1 - layer.p).to(x.dtype).div_(1 - layer.p)
-    return layer(x)
+    return torch.dropout(x, layer.p, True)
 
 
 def _mask(shape: tuple[int, ...], keep: float, generator: torch.Generator | None = None) -> Tensor:

@@ -39,8 +39,12 @@ def fused_windows(
     if obstacle := find_obstacle([embedding, static_embedding], convs):
         warn_unfused(obstacle)
         return pool_layers(embed_layers(x, embedding, static_embedding), convs, lengths)
-    weights, biases = [conv.weight for conv in convs], [conv.bias for conv in convs]
-    filters = (weights, biases, lengths, [conv_padding(conv) for conv in convs])
+    weights, biases, paddings = [], [], []
+    for conv in convs:
+        weights.append(conv.weight)
+        biases.append(conv.bias)
+        paddings.append(conv_padding(conv))
+    filters = (weights, biases, lengths, paddings)
     if embedding is None:
         return conv_pool_windows(None, x, *filters)
     static_table = None if static_embedding is None else static_embedding.weight

@@ -19,14 +19,15 @@ def integers(name: str, tensor: Tensor, rank: int, device: torch.device) -> Tens
     """Return `tensor` as int64."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-    if tensor.dtype not in (torch.int64, torch.int32):
+    wide = tensor.dtype == torch.int64
+    if not wide and tensor.dtype != torch.int32:
         raise TypeError(f"{name} must be int64 or int32, not {tensor.dtype}")
     if tensor.dim() != rank:
         shape = "[batch, length]" if rank == 2 else "[batch]"
         raise ValueError(f"{name} must have the shape {shape}, not {list(tensor.shape)}")
     if tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device}, but the weights are on {device}")
-    return tensor.long()
+    return tensor if wide else tensor.long()
 
 
 def text_lengths(lengths: Tensor, batch: int, device: torch.device) -> Tensor:
@@ -67,17 +68,17 @@ def filters(
     if len(biases) != len(weights):
         raise ValueError(f"there are {len(weights)} weights but {len(biases)} biases")
     dim, device = source.shape[-1], source.device
-    for index, (weight, bias) in enumerate(zip(weights, biases, strict=True)):
+    for index, weight in enumerate(weights):
         floats("each weight", weight)
-        shape = weight.shape
+        shape, bias = weight.shape, biases[index]
         conv1d = len(shape) == 3 and shape[1] == dim
         conv2d = len(shape) == 4 and shape[1] == 1 and shape[3] == dim
-        if not (conv1d or conv2d) or weight.numel() == 0:
+        if not (conv1d or conv2d) or 0 in shape:
             raise ValueError(
                 f"weights[{index}] has the shape {list(shape)}, not [filters, {dim}, width] "
                 f"or [filters, 1, width, {dim}] with every size positive"
             )
-        if bias is not None and bias.shape != shape[:1]:
+        if bias is not None and bias.shape != (shape[0],):
             raise ValueError(f"biases[{index}] has the shape {list(bias.shape)}, not [{shape[0]}]")
         for name, tensor in (("weights", weight), ("biases", bias)):
             if tensor is None:

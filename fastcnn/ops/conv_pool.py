@@ -10,10 +10,6 @@ from fastcnn import backends
 from fastcnn.ops.registry import is_traced, refuse_second_derivatives, register
 
 
-def _contiguous(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.contiguous()
-
-
 def _forward_fake(
     backend: str,
     ids: Tensor | None,
@@ -34,12 +30,12 @@ def _forward(backend: str, *arguments: Any) -> tuple[Tensor, Tensor]:
     if (table if ids is None else ids).shape[0] == 0:
         return _forward_fake(backend, *arguments)
     return backends.get(backend).conv_pool_forward(
-        _contiguous(ids),
+        None if ids is None else ids.contiguous(),
         table.contiguous(),
-        _contiguous(static_table),
-        [weight.contiguous() for weight in weights],
-        [bias.contiguous() for bias in biases],
-        _contiguous(lengths),
+        None if static_table is None else static_table.contiguous(),
+        list(map(Tensor.contiguous, weights)),
+        list(map(Tensor.contiguous, biases)),
+        None if lengths is None else lengths.contiguous(),
         padding,
         dtype,
     )
@@ -69,10 +65,10 @@ def _backward(backend: str, *arguments: Any) -> list[Tensor]:
     return backends.get(backend).conv_pool_backward(
         grad.contiguous(),
         windows.contiguous(),
-        _contiguous(ids),
+        None if ids is None else ids.contiguous(),
         table.contiguous(),
-        _contiguous(static_table),
-        [weight.contiguous() for weight in weights],
+        None if static_table is None else static_table.contiguous(),
+        list(map(Tensor.contiguous, weights)),
         *options,
     )
 

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from torch import Tensor
+
 Padding = int | str | Sequence[int | str]
 
 
@@ -25,7 +27,9 @@ def per_width(name: str, value: Any, count: int) -> list[Any]:
     return list(value)
 
 
-def flat_sides(padding: Padding, widths: Sequence[int]) -> list[int]:
-    """Left and right for each width in turn, as the backends take them."""
-    paddings = per_width("padding", padding, len(widths))
-    return [side for pad, width in zip(paddings, widths, strict=True) for side in sides(pad, width)]
+def flat_sides(padding: Padding, weights: Sequence[Tensor]) -> list[int]:
+    """Left and right for each weight in turn, as the backends take them."""
+    flat: list[int] = []
+    for index, pad in enumerate(per_width("padding", padding, len(weights))):
+        flat += sides(pad, weights[index].shape[2])
+    return flat

@@ -38,7 +38,7 @@ def conv_pool_windows(
     padding: Padding,
 ) -> tuple[Tensor, Tensor]:
     """The features and the window that each came from."""
-    sides = flat_sides(padding, [weight.shape[2] for weight in weights])
+    sides = flat_sides(padding, weights)
     pooled = []
     for index, weight in enumerate(weights):
         left, right, width = sides[2 * index], sides[2 * index + 1], weight.shape[2]

@@ -74,7 +74,7 @@ def test_equal_windows_tie_on_every_route(cpu_target):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_large_gradient_is_reused_only_once_freed(dtype):
-    case = make_case(rows=150_000, dim=64).to("cpu", dtype)
+    case = make_case(rows=150_000, dim=128).to("cpu", dtype)
     case.table.requires_grad_()
 
     def gradient(ops, first_row):
