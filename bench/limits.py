@@ -40,23 +40,24 @@ float on_all_threads(int threads, long steps, float scale) {
 
 
 def best_seconds(call: Call) -> float:
-    return min(timeit.repeat(call, number=2, repeat=7)) / 2
+    return min(timeit.repeat(call, number=2, repeat=3)) / 2
 
 
-def peak_flops() -> float:
-    lanes, threads, steps = 4 << cpu.LEVELS.index(cpu.level), torch.get_num_threads(), 4_000_000
+def fma_chains() -> tuple[float, Call]:
+    """FLOPs, and a call that does them."""
+    lanes, threads, steps = 4 << cpu.LEVELS.index(cpu.level), torch.get_num_threads(), 1_000_000
     with tempfile.TemporaryDirectory() as folder:
         flags = "-O3 -march=native -mtune=generic -ffp-contract=fast -fopenmp -shared -fPIC"
         command = ["cc", *flags.split(), "-x", "c", "-", "-o", f"{folder}/peak.so"]
         subprocess.run(command, input=_PEAK_SOURCE % (4 * lanes), text=True, check=True)
         run = ctypes.CDLL(f"{folder}/peak.so").on_all_threads
-        seconds = best_seconds(lambda: run(threads, ctypes.c_long(steps), ctypes.c_float(0.5)))
-    return 24 * lanes * steps * threads / seconds
+    flops = 24 * lanes * steps * threads
+    return flops, lambda: run(threads, ctypes.c_long(steps), ctypes.c_float(0.5))
 
 
-def copy_bandwidth() -> float:
+def plain_copy() -> tuple[float, Call]:
     source, target = torch.ones(2, 1 << 26)
-    return 2 * source.nbytes / best_seconds(lambda: target.copy_(source))
+    return 2 * source.nbytes, lambda: target.copy_(source)
 
 
 def kernels() -> Iterator[tuple[str, str, float, Call]]:
@@ -138,12 +139,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--results", type=Path, default=results.FOLDER / "latest-limits.json")
     path = parser.parse_args().results
+    limits, rows = {"FMA": fma_chains(), "copy": plain_copy()}, list(kernels())
+    jobs = [*limits.values(), *(row[2:] for row in rows)]
+    # In rounds, so that a shared machine's good moments reach the limits and the kernels alike.
+    rounds = [[work / best_seconds(call) for work, call in jobs] for _ in range(12)]
+    best = map(max, zip(*rounds, strict=True))
     measured = {
         "machine": results.machine(),
-        "limits": {"FMA": peak_flops(), "copy": copy_bandwidth()},
-        "kernels": [
-            (name, limit, work / best_seconds(call)) for name, limit, work, call in kernels()
-        ],
+        "limits": {name: next(best) for name in limits},
+        "kernels": [(name, limit, next(best)) for name, limit, _, _ in rows],
     }
     path.write_text(json.dumps(measured, indent=1) + "\n")
     print(table(measured))

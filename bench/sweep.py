@@ -30,13 +30,20 @@ def measure(seed: int, threads: int) -> Iterator[Point]:
     torch.set_num_threads(point["threads"])
     for work, ours, others in contests:
         contenders = [Contender(call, turn=0.006, pause=0) for call in (ours, *others.values())]
-        for _ in range(3):
+        for turn in range(30):
+            # A close contest goes on, for both sides, since noise alone moves a turn by a third.
+            if turn >= 3 and _ratio(contenders) > 1.3:
+                break
             for contender in contenders:
                 if not contender.turns or min(contender.turns) < 6 * contenders[0].seconds:
                     contender.take_turn()
-        seconds, *theirs = (min(contender.turns) for contender in contenders)
-        ratio = min(theirs) / seconds
+        ratio, seconds = _ratio(contenders), min(contenders[0].turns)
         yield {"work": work, "ratio": ratio, "ms": 1e3 * seconds, "level": cpu.level, **point}
+
+
+def _ratio(contenders: list[Contender]) -> float:
+    ours, *theirs = (min(contender.turns) for contender in contenders)
+    return min(theirs) / ours
 
 
 def summary(points: list[Point]) -> str:
