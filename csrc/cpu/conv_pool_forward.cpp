@@ -157,7 +157,7 @@ void pool_features(int64_t level, const Texts& texts, std::vector<Filters<T>> la
   std::vector<Scratch> transposed(layers.size());
   for (auto& layer : layers) {
     const Route route =
-        routes.emplace_back(choose_route(layer, sample, dim, taps, kernels.lanes, screen));
+        routes.emplace_back(choose_route(layer, sample, dim, kernels.lanes, screen));
     if (route == Route::direct || route == Route::screened)
       make_tap_major(kernels, layer, dim, transposed[layer.layer]);
   }

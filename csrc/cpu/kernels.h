@@ -64,7 +64,7 @@ struct Term {
 };
 
 // The scores [count, pitch] of windows, each `width` row pointers, under filters [filters, width,
-// dim]. `dim` is at least the number of lanes.
+// dim]. The windows lie in order in one array of rows. `dim` is at least the number of lanes.
 template <class T>
 struct ScoreJob {
   const T* const* const* windows;

@@ -33,8 +33,8 @@ inline std::pair<int64_t, int64_t> fullest_chunk(const Texts& texts, int64_t chu
 // Costs are in multiply-adds of one vector, with constants measured on Zen 4. The routes round
 // differently, so neither `chunk` nor anything else here may depend on the number of threads.
 template <class T>
-Route choose_route(const Filters<T>& layer, const Chunk& chunk, int64_t dim, int64_t taps,
-                   int64_t lanes, bool can_screen) {
+Route choose_route(const Filters<T>& layer, const Chunk& chunk, int64_t dim, int64_t lanes,
+                   bool can_screen) {
   constexpr double packing = 15;  // costs as much as projecting this many rows
   const int64_t distinct = chunk.ids.size(), span = layer.width * dim;
   const double windows = chunk.count_windows(layer);
@@ -54,7 +54,8 @@ Route choose_route(const Filters<T>& layer, const Chunk& chunk, int64_t dim, int
     consider(Route::direct, dots(layer.width * ceil_div(dim, lanes), 0) + transposing);
   if (span >= lanes) consider(Route::copied, dots(ceil_div(span, lanes), 1.5 * span));
   if (can_screen) {
-    const double rows = screening_cost(distinct, chunk.sizes.size(), windows, dim, taps);
+    const double rows =
+        screening_cost(distinct, chunk.sizes.size(), windows, dim, layer.count * layer.width);
     consider(Route::screened, (rows + packing) * row + transposing);
   }
   return best.second;

@@ -6,6 +6,7 @@ template <class T, int Windows, int Filters, bool Paired>
 struct ScoreTile {
   const T* const* windows[Windows];
   const T* filters[Filters];
+  const T *const *upcoming = nullptr, *const *upcoming_end = nullptr;  // rows to prefetch
   Vec<T> sums[Windows][Paired ? 1 : Filters];
 
   template <bool Masked>
@@ -42,7 +43,17 @@ struct ScoreTile {
       const T* rows[Windows];
       FASTCNN_UNROLL
       for (int w = 0; w < Windows; ++w) rows[w] = windows[w][tap];
-      for (int64_t d = 0; d + lanes <= dim; d += lanes) step<false>(rows, tap * dim, d, lane);
+      if (upcoming != upcoming_end) {
+        const int64_t ahead = (upcoming_end - upcoming + width - tap - 1) / (width - tap);
+        // A share of them beside each tap, so that the products hide the wait.
+        for (int64_t d = 0; d + lanes <= dim; d += lanes) {
+          for (int64_t r = 0; r < ahead; ++r) prefetch<1>(upcoming[r] + d);
+          step<false>(rows, tap * dim, d, lane);
+        }
+        upcoming += ahead;
+      } else {
+        for (int64_t d = 0; d + lanes <= dim; d += lanes) step<false>(rows, tap * dim, d, lane);
+      }
       if (const IntLike<T> rest = dim % lanes) {
         step<true>(rows, tap * dim, dim - lanes, lane >= lanes - rest);
       }
@@ -66,11 +77,9 @@ void score_strip(const ScoreJob<T>& job, int64_t filter, int64_t first = 0) {
     for (int f = 0; f < Filters; ++f) {
       tile.filters[f] = job.weights + (filter + f) * job.width * job.dim;
     }
-    if (filter == 0 && job.count - first >= 2 * Windows) {  // the next tile's new rows
-      for (int w = Windows; w < 2 * Windows; ++w) {
-        const T* row = job.windows[first + w][job.width - 1];
-        for (int64_t d = 0; d < job.dim; d += 64 / sizeof(T)) prefetch<1>(row + d);
-      }
+    if (filter == 0 && job.count - first > Windows) {  // the next tile's new rows
+      tile.upcoming = tile.windows[Windows - 1] + job.width;
+      tile.upcoming_end = job.windows[std::min(first + 2 * Windows, job.count) - 1] + job.width;
     }
     tile.run(job.width, job.dim);
     FASTCNN_UNROLL
