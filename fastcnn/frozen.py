@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from fastcnn import backends, reference
+from fastcnn.arguments import checks
+from fastcnn.arguments.padding import flat_sides
 from fastcnn.backends.interface import Network, Tabulated
 from fastcnn.modules.charfcn import LRNCharFCN
 from fastcnn.modules.layers import call_obstacle, find_obstacle, warn_unfused
 from fastcnn.modules.textcnn import TextCNN
-from fastcnn.ops import checks
-from fastcnn.ops.padding import flat_sides
 from fastcnn.reference.textcnn import Inputs, conv_padding, split_inputs
 
 _METHODS = ("forward", "features", "winning_windows", "classify", "_pool")

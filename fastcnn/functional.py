@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from fastcnn import backends
-from fastcnn.ops import checks
+from fastcnn.arguments import checks
+from fastcnn.arguments.padding import Padding, flat_sides
 from fastcnn.ops.conv_pool import ConvPool, forward
 from fastcnn.ops.lrn import lrn
-from fastcnn.ops.padding import Padding, flat_sides
 from fastcnn.reference import functional as reference
 
 __all__ = ["conv_pool", "embed_conv_pool", "local_response_norm", "relu_pool_lrn"]

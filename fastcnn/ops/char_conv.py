@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastcnn import backends
+from fastcnn.arguments.checks import compute_dtype
 from fastcnn.backends import cpu
-from fastcnn.ops.checks import compute_dtype
 from fastcnn.ops.registry import refuse_second_derivatives
 
 

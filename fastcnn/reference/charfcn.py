@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastcnn.ops import checks
+from fastcnn.arguments import checks
 from fastcnn.reference.functional import lengthen, relu_pool_lrn
 
 _WIDTHS_AND_POOLS = ((7, 3), (7, 3), (3, 1), (3, 1), (3, 1), (3, 3))  # Zhang, Zhao and LeCun 2015

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastcnn.ops.padding import Padding, flat_sides
+from fastcnn.arguments.padding import Padding, flat_sides
 
 
 def lengthen(x: Tensor, length: int) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from fastcnn.ops.padding import per_width, sides
+from fastcnn.arguments.padding import per_width, sides
 from fastcnn.reference.functional import lengthen, relu_max
 
 Inputs = Tensor | Sequence[Tensor]

@@ -1,0 +1,1 @@
+"""Checks and conversions of arguments, shared by the reference and the fused ops."""
