@@ -34,7 +34,11 @@ PYTEST += ["--disable-warnings", "-p", "no:cacheprovider", "-p", "bench.shard"]
 SUITE = ["tests/ops", "tests/gpu", "tests/modules", "tests/test_optim.py"]
 SUITE += ["--continue-on-collection-errors", "--gpu-only"]
 # Small inputs that reach every kernel and route, since the sanitizer slows them greatly.
-SANITIZED = ["tests/gpu/test_gpu_kernels.py", "tests/test_optim.py::test_any_shape"]
+SANITIZED = [
+    "tests/gpu/test_gpu_kernels.py",
+    "tests/gpu/test_gpu_routes.py::test_small_integers_are_exact",
+    "tests/test_optim.py::test_any_shape",
+]
 SANITIZED += ["--gpu-only", "-k", "not bad_value and not 2_to_the"]
 BENCHMARKS = "bench/test_gpu.py"
 INTERRUPTED = threading.Event()

@@ -18,7 +18,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def _needs_gpu_backend(item: pytest.Item) -> bool:
     on_backend = re.search(r"[\[-](triton|cuda)[\]-]", item.name)
-    return bool(on_backend) or item.path.name == "test_gpu_device.py"
+    return bool(on_backend) or item.path.name in ("test_gpu_device.py", "test_safety_net.py")
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:

@@ -8,18 +8,23 @@ import os
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
+from unittest.mock import patch
 
 import pytest
 import torch
 import torch.nn.functional as F
+from fastcnn_kernels import routes
 
 import fastcnn
 from bench import peers
 from bench.timing import assert_agree
 from bench.workloads import REAL, character_batches
+from fastcnn.backends import gpu
 from fastcnn.ops import lrn as lrn_ops
+from fastcnn.ops.char_conv import look_up
 from tests.gpu import emulation
 from tests.gpu.graphs import capture
+from tests.gpu.routes import ALL, taking
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_GPU else "cpu"
@@ -195,26 +200,95 @@ def test_lrn(race, precision, scale, layout, backward):
         row["notes"] = f"{2 * copied * dtype.itemsize / row['fastcnn'] / 1e9:,.0f} GB/s"
 
 
-@pytest.mark.parametrize("race", ["graphs"], indirect=True)
-@pytest.mark.parametrize("length", [32, 128, 512] if HAS_GPU else [9])
-@each_precision
-def test_backward_routes(race, precision, length, monkeypatch):
-    """Tensor cores against atomics, to place `tiles.SCATTER_FROM_LENGTH` where the ratio is 1."""
-    from fastcnn_kernels import tiles  # not before TRITON_INTERPRET is settled
+def by_route(race, work, name, step, inputs, choices):
+    """Time the route that counting chooses against each other one. Under 1x, it chose wrongly."""
 
-    model, batches = text_cnn(replace(REAL[0], length=length, corpus=None), 1)
-    step = training(model, precision)
-
-    def scattering_from(threshold):
+    def on(*route):
         def run(batch):
-            tiles.SCATTER_FROM_LENGTH = threshold
-            step(batch)
+            with taking(*route) as taken:
+                step(batch)
+            return taken
 
         return run
 
-    monkeypatch.setattr(tiles, "SCATTER_FROM_LENGTH", 0)  # restores it afterwards
-    ours, others = scattering_from(length + 1), {"atomics": scattering_from(0)}
-    race("backward on tensor cores", f"length {length} {precision}", ours, others, batches)
+    chosen = on()(inputs[0])
+    taken = {route: on(route)(inputs[0]) for route in choices}
+    others = {route: on(route) for route in choices if route in taken[route] != chosen}
+    if not others:
+        pytest.skip("there is only one route")
+    if row := race(work, name, on(), others, inputs):
+        row["notes"] = f"chose {', then '.join(dict.fromkeys(chosen))}"
+
+
+@each_scale
+@each_precision
+@each_workload
+@torch.no_grad()
+def test_forward_routes(race, workload, precision, scale):
+    model, batches = text_cnn(workload, scale)
+    model, texts = model.eval().to(PRECISIONS[precision]), [ids for ids, _ in batches]
+    name = label(workload.name, scale, precision)
+    by_route(race, "forward routes", name, model, texts, (routes.DIRECT, routes.PROJECTED))
+
+
+@pytest.mark.parametrize("deterministic", [False, True], ids=["", "deterministic"])
+@each_scale
+@each_precision
+@each_workload
+def test_backward_routes(race, workload, precision, scale, deterministic, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", deterministic)
+    model, batches = text_cnn(workload, scale)
+    name = label(workload.name, scale, precision) + ", deterministic" * deterministic
+    by_route(race, "backward routes", name, training(model, precision), batches, ALL)
+
+
+@pytest.mark.parametrize("symbols", [69, 1000])
+@each_precision
+def test_first_layer_routes(race, precision, symbols):
+    filters, batches = 256 if HAS_GPU else 4, character_batches(False, 128 if HAS_GPU else 1)
+    weight = torch.randn(filters, symbols, 7, device=DEVICE, requires_grad=True)
+
+    def step(batch):
+        with autocast(precision):
+            torch.autograd.grad(look_up(batch[0], weight, None).sum(), weight)
+
+    name, choices = f"{symbols} symbols {precision}", (routes.ONE_HOT, routes.GATHERED)
+    by_route(race, "LRN-CharFCN first layer", name, step, on_device(batches), choices)
+
+
+def compiled_with(step, setting, value):
+    """`step` on kernels of its own, made while a setting of `tiles` has this value."""
+    kernels = {}
+
+    def run(batch):
+        with patch(f"fastcnn_kernels.tiles.{setting}", value), patch.object(gpu, "known", kernels):
+            step(batch)
+
+    return run
+
+
+@pytest.mark.parametrize("race", ["graphs"], indirect=True)
+@each_scale
+@each_workload
+def test_filter_gradient_tiles(race, workload, scale):
+    model, batches = text_cnn(workload, scale)
+    step = training(model, "TF32")
+    others = {
+        f"{count} filters": compiled_with(step, "gather_filters", lambda *_, count=count: count)
+        for count in (64, 32, 16, 8)
+    }
+    race("filter gradient's tiles", label(workload.name, scale, "TF32"), step, others, batches)
+
+
+@pytest.mark.parametrize("race", ["graphs"], indirect=True)
+@each_scale
+@torch.no_grad()
+def test_cost_of_avoiding_the_hopper_race(race, scale):
+    workload = REAL[-1]  # its width has no race to avoid, so both sides pass their checks
+    model, batches = text_cnn(workload, scale)
+    waiting, eager = (compiled_with(model.eval(), "HAS_HOPPER_RACE", on) for on in (True, False))
+    name, texts = label(workload.name, scale, "TF32"), [ids for ids, _ in batches]
+    race("forward, waiting for each product", name, waiting, {"not waiting": eager}, texts)
 
 
 @each_scale

@@ -1,6 +1,7 @@
 """The fused operations as functions."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,11 +9,14 @@ from torch import Tensor
 from fastcnn import backends
 from fastcnn.arguments import checks
 from fastcnn.arguments.padding import Padding, flat_sides
-from fastcnn.ops.conv_pool import ConvPool, forward
+from fastcnn.ops.conv_pool import differentiable, forward
 from fastcnn.ops.lrn import lrn
+from fastcnn.ops.registry import is_traced
 from fastcnn.reference import functional as reference
 
 __all__ = ["conv_pool", "embed_conv_pool", "local_response_norm", "relu_pool_lrn"]
+
+_checked_filters: dict[tuple[Any, ...], tuple[list[int], int]] = {}
 
 
 def embed_conv_pool(
@@ -76,7 +80,7 @@ def conv_pool_windows(
     dtype = checks.compute_dtype(device_type, table.dtype)
     weights = list(weights)
     biases = [None] * len(weights) if biases is None else list(biases)
-    checks.filters(table, weights, biases, dtype)
+    sides, bias_count = _check_filters(table, weights, biases, padding, dtype)
     if lengths is not None:
         lengths = checks.text_lengths(lengths, (table if ids is None else ids).shape[0], device)
 
@@ -86,8 +90,10 @@ def conv_pool_windows(
         x = table if ids is None else reference.embed(ids, table, static_table, padding_idx, sparse)
         return reference.conv_pool_windows(x, weights, biases, lengths, padding)
 
-    sides = flat_sides(padding, weights)
-    all_biases = _complete_biases(weights, biases)
+    all_biases: Any = biases if bias_count == len(weights) else []
+    if 0 < bias_count < len(weights):  # the kernels take a bias for every weight, or none at all
+        pairs = zip(weights, biases, strict=True)
+        all_biases = [w.new_zeros(w.shape[0]) if bias is None else bias for w, bias in pairs]
     if not torch.is_grad_enabled():
         inputs = (ids, table, static_table, weights, all_biases, lengths)
         return forward(backend, *inputs, sides, dtype)
@@ -95,16 +101,38 @@ def conv_pool_windows(
         raise ValueError("static_table is a frozen channel, but it has requires_grad=True")
     pad_row = -1 if padding_idx is None else padding_idx % table.shape[0]
     options = (backend, sides, dtype, pad_row, sparse)
-    return ConvPool.apply(options, ids, lengths, static_table, table, *weights, *all_biases)
+    return differentiable(options, ids, lengths, static_table, table, *weights, *all_biases)
 
 
-def _complete_biases(weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> list[Tensor]:
-    """A bias for every weight, or else none at all."""
-    given = [bias for bias in biases if bias is not None]
-    if len(given) in (0, len(weights)):
-        return given
-    pairs = zip(weights, biases, strict=True)
-    return [weight.new_zeros(weight.shape[0]) if bias is None else bias for weight, bias in pairs]
+def _check_filters(
+    table: Tensor,
+    weights: list[Tensor],
+    biases: Sequence[Tensor | None],
+    padding: Padding,
+    dtype: torch.dtype,
+) -> tuple[list[int], int]:
+    """Each weight's padding left and right, and how many have a bias.
+
+    A model passes the same shapes in every step, so the answer is remembered.
+    """
+    kind = None
+    if not is_traced(table) and not torch.jit.is_tracing():
+        try:
+            tensors = [
+                t if t is None else (t.shape, t.dtype, t.device) for t in (*weights, *biases)
+            ]
+            pads = tuple(padding) if isinstance(padding, list) else padding
+            kind = (table.shape[-1], table.dtype, table.device, dtype, pads, len(weights), *tensors)
+            return _checked_filters[kind]
+        except KeyError:
+            pass
+        except (AttributeError, TypeError):  # the checks below name the fault
+            kind = None
+    checks.filters(table, weights, biases, dtype)
+    answer = flat_sides(padding, weights), sum(bias is not None for bias in biases)
+    if kind is not None and weights[0].dtype == table.dtype:  # else it holds only under autocast
+        _checked_filters[kind] = answer
+    return answer
 
 
 def _check_source(

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import fastcnn
+from fastcnn import backends
 from fastcnn.backends import cpu
 from tests.gpu import emulation
 
@@ -20,15 +21,18 @@ class Target:
     backend: str
     device: str
     level: str = ""
+    tf32: bool = False  # on, as it is for users; off, float32 is as precise as on the CPU
 
     def __str__(self):
-        return self.level or self.backend
+        return self.level or self.backend + "-tf32" * self.tf32
 
 
 CPU_TARGETS = [Target("cpu", "cpu", name) for name in cpu.LEVELS[: cpu.LEVELS.index(cpu.level) + 1]]
 # With no GPU, Triton is interpreted and the CUDA kernels are compiled for the host.
-GPU_TARGETS = [Target(name, "cuda" if HAS_GPU else "cpu") for name in ("triton", "cuda")]
-TARGETS = [*CPU_TARGETS, *GPU_TARGETS]
+GPU = "cuda" if HAS_GPU else "cpu"
+GPU_TARGETS = [Target(name, GPU) for name in backends.GPU_BACKENDS]
+TF32_TARGETS = [Target(name, GPU, tf32=True) for name in backends.GPU_BACKENDS]
+TARGETS = [*CPU_TARGETS, *GPU_TARGETS, *TF32_TARGETS, Target("plain", GPU)]
 
 
 @pytest.fixture(autouse=True)
@@ -45,7 +49,8 @@ def _run_on(target, monkeypatch):
     if target.level:
         monkeypatch.setattr(cpu, "level", target.level)
     else:
-        emulation.prepare(target.backend, target.device, monkeypatch)
+        emulation.prepare(target.backend, target.device, monkeypatch, target.tf32)
+    monkeypatch.setattr(backends, "_NAMES", (*backends._NAMES, "plain"))
     with fastcnn.use_backend(target.backend):
         yield target
 
@@ -62,4 +67,9 @@ def cpu_target(request, monkeypatch):
 
 @pytest.fixture(params=GPU_TARGETS, ids=str)
 def gpu_target(request, monkeypatch):
+    yield from _run_on(request.param, monkeypatch)
+
+
+@pytest.fixture(params=TF32_TARGETS[:1], ids=str)
+def triton_target(request, monkeypatch):
     yield from _run_on(request.param, monkeypatch)

@@ -1,5 +1,6 @@
 """The choice of backend, and life without the compiled kernels."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -23,8 +24,9 @@ with fastcnn.use_backend("cpu"):
 """
 
 
-def python(code, cwd=None):
-    return subprocess.run([sys.executable, "-c", code], cwd=cwd, capture_output=True, text=True)
+def python(code, cwd=None, **variables):
+    command, environment = [sys.executable, "-c", code], os.environ | variables
+    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
 
 
 @pytest.mark.parametrize(("library", "reason"), [(None, "not built"), (b"junk", "do not load")])
@@ -63,3 +65,16 @@ def test_use_backend_nests_and_stays_in_its_thread():
 def test_unknown_backend():
     with pytest.raises(ValueError, match="'gpu'"), fastcnn.use_backend("gpu"):
         pass
+
+
+def test_the_environment_chooses_for_every_thread_and_use_backend_overrides_it():
+    code = """if True:
+        import torch, fastcnn
+        from concurrent.futures import ThreadPoolExecutor
+        current = lambda: fastcnn.backends.choose("cpu", torch.float32)
+        print(current(), ThreadPoolExecutor().submit(current).result())
+        with fastcnn.use_backend("auto"):
+            print(current())
+    """
+    assert python(code, FASTCNN_BACKEND="reference").stdout == "reference reference\ncpu\n"
+    assert "unknown backend 'gpu' in FASTCNN_BACKEND" in python(code, FASTCNN_BACKEND="gpu").stderr

@@ -187,9 +187,7 @@ template <class Operand>
 __global__ void __launch_bounds__(kProductThreads, 2)
     score(Key* keys, const __grid_constant__ Texts texts, const __grid_constant__ Filters filters,
           const int64_t* lengths, int blocks) {
-  using Product =
-      std::conditional_t<std::is_void_v<Operand>, PlainProduct, TensorCoreProduct<Operand>>;
-  score_tile<Product>(keys, texts, filters, lengths, blocks);
+  score_tile<ProductFor<Operand>>(keys, texts, filters, lengths, blocks);
 }
 
 // Bias and ReLU, and the checks of the input.

@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,6 +18,7 @@ FOLDER = Path(__file__).parent
 FLAGS = ["-std=c++17", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden"]
 # With no GPU in sight: Turing, which Triton leaves out, and code that later cards can compile.
 DEFAULT_ARCHITECTURES = "7.5 8.0+PTX"
+OLDEST_ARCHITECTURE = 70  # Volta; the kernels use __grid_constant__
 
 
 def find() -> str | None:
@@ -27,19 +29,41 @@ def find() -> str | None:
     return shutil.which("nvcc", path=os.pathsep.join(folders))
 
 
-def architecture_flags() -> list[str]:
-    """For TORCH_CUDA_ARCH_LIST's numbers, or else for this machine's GPUs."""
+def wanted_architectures() -> str:
+    """TORCH_CUDA_ARCH_LIST, or else this machine's GPUs in that form."""
     wanted = os.environ.get("TORCH_CUDA_ARCH_LIST", "")
     if not wanted and shutil.which("nvidia-smi"):
         query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
         answer = subprocess.run(query, capture_output=True, text=True)
         wanted = answer.stdout.replace("\n", "+PTX ") if answer.returncode == 0 else ""
+    return wanted
+
+
+def supported_architectures(compiler: str) -> set[int]:
+    listing = subprocess.run(
+        [compiler, "--list-gpu-arch"], capture_output=True, text=True, check=True
+    )
+    numbers = map(int, re.findall(r"compute_(\d+)", listing.stdout))
+    return {number for number in numbers if number >= OLDEST_ARCHITECTURE}
+
+
+def architecture_flags(wanted: str, supported: set[int]) -> list[str]:
+    """One architecture that nvcc rejects would lose the whole build, so those are left out."""
     pattern = re.compile(r"(\d+)\.(\d)[af]?(\+PTX)?")
-    flags = set()
+    targets = set()
     for major, minor, ptx in pattern.findall(wanted) or pattern.findall(DEFAULT_ARCHITECTURES):
-        for code in ["sm", "compute"] if ptx else ["sm"]:
-            flags.add(f"-gencode=arch=compute_{major}{minor},code={code}_{major}{minor}")
-    return sorted(flags)
+        number = int(major + minor)
+        if number in supported:
+            targets |= {(number, code) for code in (["sm", "compute"] if ptx else ["sm"])}
+        elif older := [other for other in supported if other < number]:
+            targets.add((max(older), "compute"))  # the driver compiles this for the newer card
+        else:
+            print(f"fastcnn: cannot build for compute capability {major}.{minor}", file=sys.stderr)
+    if not targets:
+        raise RuntimeError(f"this nvcc supports none of the architectures {wanted!r}")
+    return [
+        f"-gencode=arch=compute_{number},code={code}_{number}" for number, code in sorted(targets)
+    ]
 
 
 def add_kernels(extension: Extension, build_folder: Path) -> None:
@@ -47,7 +71,7 @@ def add_kernels(extension: Extension, build_folder: Path) -> None:
     compiler = find()
     if compiler is None:
         raise FileNotFoundError("nvcc is neither on PATH nor under CUDA_HOME")
-    architectures = architecture_flags()
+    architectures = architecture_flags(wanted_architectures(), supported_architectures(compiler))
     folder = build_folder / "-".join(["cuda", *(flag.split("=")[-1] for flag in architectures)])
     folder.mkdir(parents=True, exist_ok=True)
     headers = [*FOLDER.glob("*.h"), *FOLDER.glob("*.cuh")]

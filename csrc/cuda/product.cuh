@@ -16,7 +16,7 @@ constexpr int kScorePitch = kFilters + 4;
 template <class Element>
 constexpr int kPitch = kDepth + 16 / sizeof(Element);
 
-// Full float32 precision, and every precision before Ampere. A thread sums 8 by 4 scores.
+// Full float32 precision, and any that the tensor cores lack. A thread sums 8 by 4 scores.
 class PlainProduct {
  public:
   using Element = float;
@@ -44,30 +44,41 @@ class PlainProduct {
   float sums_[32] = {};
 };
 
+// How operands of type T enter the tensor cores: their format, and the depth of one step.
+template <class T>
+struct TensorCoreInput {
+  using Format = T;
+  static constexpr int kStep = 16;
+  __device__ static T round(float value) { return T(value); }
+};
+
+// Volta's and Turing's tensor cores take only float16. Ampere's add bfloat16 and TF32.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
-
-template <class>
-using TensorCoreProduct = PlainProduct;
-
+template <class T>
+constexpr bool kHasTensorCores = std::is_same_v<T, __half>;
 #else
+template <class T>
+constexpr bool kHasTensorCores = !std::is_void_v<T>;
+
+template <>
+struct TensorCoreInput<float> {
+  using Format = nvcuda::wmma::precision::tf32;
+  static constexpr int kStep = 8;
+  __device__ static float round(float value) { return nvcuda::wmma::__float_to_tf32(value); }
+};
+#endif
 
 // With float, this multiplies in TF32. A warp sums 32 by 32 scores.
 template <class T>
 class TensorCoreProduct {
-  static constexpr bool kTf32 = std::is_same_v<T, float>;
-  static constexpr int kStep = kTf32 ? 8 : 16;
-  using Format = std::conditional_t<kTf32, nvcuda::wmma::precision::tf32, T>;
+  using Input = TensorCoreInput<T>;
+  static constexpr int kStep = Input::kStep;
   template <class Use, class Layout>
-  using Operand = nvcuda::wmma::fragment<Use, 16, 16, kStep, Format, Layout>;
+  using Operand = nvcuda::wmma::fragment<Use, 16, 16, kStep, typename Input::Format, Layout>;
 
  public:
   using Element = T;
-  __device__ static T round(float value) {
-    if constexpr (kTf32)
-      return nvcuda::wmma::__float_to_tf32(value);
-    else
-      return T(value);
-  }
+  __device__ static T round(float value) { return Input::round(value); }
 
   __device__ TensorCoreProduct() {
 #pragma unroll
@@ -106,6 +117,8 @@ class TensorCoreProduct {
   nvcuda::wmma::fragment<nvcuda::wmma::accumulator, 16, 16, kStep, float> sums_[4];
 };
 
-#endif
+// With void, this multiplies in full float32.
+template <class T>
+using ProductFor = std::conditional_t<kHasTensorCores<T>, TensorCoreProduct<T>, PlainProduct>;
 
 }  // namespace fastcnn::cuda

@@ -1,5 +1,6 @@
 """The choice of backend."""
 
+import os
 import threading
 import warnings
 from collections.abc import Iterator
@@ -13,12 +14,15 @@ import torch
 from fastcnn.backends.interface import Backend
 
 REFERENCE = "reference"
-_DEVICE_OF = {"cpu": "cpu", "triton": "cuda", "cuda": "cuda"}  # in order of preference
+GPU_BACKENDS = ("triton", "cuda")  # in order of preference
+GUARDED = "guarded"  # each of them in turn, for as long as it works
+_DEVICE_OF = {"cpu": "cpu", **dict.fromkeys(GPU_BACKENDS, "cuda")}
+_NAMES = (*_DEVICE_OF, REFERENCE, "auto")
 
 
 class _Request(threading.local):
     def __init__(self) -> None:
-        self.name = "auto"
+        self.name = os.environ.get("FASTCNN_BACKEND", "").strip().lower() or "auto"
 
 
 _request = _Request()
@@ -27,14 +31,17 @@ _request = _Request()
 @contextmanager
 def use_backend(name: str) -> Iterator[None]:
     """Make this thread's calls run on "cpu", "triton", "cuda" or "reference", or else raise."""
-    names = [*_DEVICE_OF, REFERENCE, "auto"]
-    if name not in names:
-        raise ValueError(f"unknown backend {name!r}: choose from {', '.join(names)}")
+    _check_name(name, "")
     previous, _request.name = _request.name, name
     try:
         yield
     finally:
         _request.name = previous
+
+
+def _check_name(name: str, origin: str) -> None:
+    if name not in _NAMES:
+        raise ValueError(f"unknown backend {name!r}{origin}: choose from {', '.join(_NAMES)}")
 
 
 @cache
@@ -47,6 +54,11 @@ def choose(device_type: str, dtype: torch.dtype) -> str:
     return _choose(_request.name, device_type, dtype)
 
 
+def takes(device_type: str) -> bool:
+    """Whether the backend asked for, if any, is one for such tensors."""
+    return _DEVICE_OF.get(_request.name, device_type) == device_type
+
+
 def _choose(requested: str, device_type: str, dtype: torch.dtype) -> str:
     # An exported graph has to run where fastcnn is not installed.
     if requested == REFERENCE or torch.compiler.is_exporting() or torch.jit.is_tracing():
@@ -56,6 +68,7 @@ def _choose(requested: str, device_type: str, dtype: torch.dtype) -> str:
         return REFERENCE
     if requested == "auto":
         return _best(device_type, dtype)
+    _check_name(requested, " in FASTCNN_BACKEND")
     if reason := get(requested).why_not(device_type, dtype):
         raise RuntimeError(f"the {requested} backend cannot run: {reason}")
     return requested
@@ -79,9 +92,13 @@ def _best(device_type: str, dtype: torch.dtype) -> str:
         name = REFERENCE
         reasons = reasons or [f"there are no kernels for {device_type} tensors"]
     if reasons:
-        used = "the slow PyTorch reference" if name == REFERENCE else f"its {name} backend"
-        _warn_once(f"fastcnn is running {used} ({'; '.join(reasons)})")
-    return name
+        warn_of_fallback(name, "; ".join(reasons))
+    return GUARDED if name in GPU_BACKENDS else name
+
+
+def warn_of_fallback(name: str, reasons: str) -> None:
+    used = "the slow PyTorch reference" if name == REFERENCE else f"its {name} backend"
+    _warn_once(f"fastcnn is running {used} ({reasons})")
 
 
 @cache
@@ -98,4 +115,5 @@ def describe() -> dict[str, str]:
         reason = get(name).why_not(device_type, torch.float32)
         detail = f" ({cpu.level}, {torch.get_num_threads()} threads)" if name == "cpu" else ""
         status[name] = f"unavailable: {reason}" if reason else f"available{detail}"
-    return {**status, REFERENCE: "available"}
+    status[REFERENCE] = "available"
+    return status if _request.name == "auto" else {**status, "chosen": _request.name}

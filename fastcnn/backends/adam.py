@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fastcnn.backends.row_sums import sum_repeats
+
 ROWS_PER_PEAK = 32  # as in csrc/cpu/adam.cpp
 NO_SLOT = -1
 
@@ -57,16 +59,6 @@ class StepConstants(NamedTuple):
 def decays(stamps: Tensor, clock1: float, clock2: float) -> tuple[Tensor, Tensor]:
     """The factors [rows, 1] by which stored moments have decayed since their stamps."""
     return (clock1 - stamps[:, :1]).exp().float(), (clock2 - stamps[:, 1:2]).exp().float()
-
-
-def sum_repeats(rows: Tensor, values: Tensor, slots: Tensor) -> Tensor:
-    """Sum each row's values at its first position, which goes into `slots[row]`; zero the rest.
-
-    Unlike `coalesce`, this does not sort, and does not wait for a GPU to report a size.
-    """
-    positions = torch.arange(len(rows), dtype=slots.dtype, device=slots.device)
-    slots.scatter_reduce_(0, rows, positions, "amin", include_self=False)
-    return torch.zeros_like(values).index_add_(0, slots.index_select(0, rows), values)
 
 
 def adam_rows(

@@ -5,7 +5,7 @@ look at the values (the range of the ids) is left to the backend.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -20,6 +20,29 @@ class Network(NamedTuple):
     padding: list[int]
     class_weight: Tensor  # [classes, total filters]
     class_bias: Tensor
+
+    @property
+    def nbytes(self) -> int:
+        parts = (self.table, *self.weights, *self.biases, self.class_weight, self.class_bias)
+        return sum(part.nbytes for part in parts)
+
+    def to(self, device: torch.device, dtype: torch.dtype | None = None) -> "Network":
+        def moved(*tensors: Tensor) -> list[Tensor]:
+            return [tensor.to(device, dtype) for tensor in tensors]
+
+        table, *head = moved(self.table, self.class_weight, self.class_bias)
+        return Network(table, moved(*self.weights), moved(*self.biases), self.padding, *head)
+
+    def logits(self, backend: Any, ids: Tensor, lengths: Tensor | None) -> Tensor:
+        """Computed by a backend's forward pass, with no table of projections."""
+        if not len(ids):
+            return self.class_bias.new_empty(0, len(self.class_bias))
+        model = (self.table, None, self.weights, self.biases)
+        with torch.autocast(ids.device.type, enabled=False):
+            features, _ = backend.conv_pool_forward(
+                ids, *model, lengths, self.padding, self.table.dtype
+            )
+            return torch.addmm(self.class_bias, features, self.class_weight.T)
 
 
 class Tabulated(Protocol):

@@ -1,28 +1,30 @@
 """The Triton kernels of fastcnn_kernels."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastcnn.backends import gpu
-from fastcnn.backends.adam import sum_repeats
+from fastcnn.backends import gpu, self_check
+from fastcnn.backends.adam import RowMarks, StepConstants
 from fastcnn.backends.interface import Network
+from fastcnn.backends.row_sums import sum_repeats
 
 _failure = None
 try:
-    from fastcnn_kernels import adam, frozen, lrn, runtime
-    from fastcnn_kernels import conv_pool_backward as _backward
-    from fastcnn_kernels import conv_pool_forward as _forward
+    from fastcnn_kernels import adam, bank, frozen, lrn, runtime
+    from fastcnn_kernels.conv_pool_backward import Backward
+    from fastcnn_kernels.conv_pool_forward import Forward
 except Exception as error:  # a Triton that is too old or damaged fails in many ways
     _failure = f"its kernels do not import ({error!r}); install Triton 3.6 or later"
 else:
-    conv_pool_forward = partial(gpu.conv_pool_forward, _forward.conv_pool_forward)
-    conv_pool_backward = partial(gpu.conv_pool_backward, _backward.conv_pool_backward)
-    lrn_forward = partial(gpu.lrn_forward, lrn.lrn)
-    lrn_backward = partial(gpu.lrn_backward, lrn.lrn)
+    conv_pool_forward = partial(gpu.conv_pool_forward, Forward)
+    conv_pool_backward = partial(gpu.conv_pool_backward, Backward)
+    lrn_forward = partial(gpu.lrn_forward, lrn.Lrn)
+    lrn_backward = partial(gpu.lrn_backward, lrn.Lrn)
 
 
 def why_not(device_type: str, dtype: torch.dtype) -> str | None:
@@ -46,15 +48,63 @@ def _launch_failure() -> str | None:
     return None
 
 
-def adam_rows(*arguments: Any) -> None:
-    *tables, rows, values, marks, step = arguments
+def adam_rows(table: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, *gradient_and_state: Any) -> None:
+    tables, device, width = (table, exp_avg, exp_avg_sq), table.get_device(), table.shape[1]
+    kind = (adam.AdamRows, device, width, *gpu.alignments(*tables))
+    with gpu.on_device(device):
+        launcher, checked = gpu.known.get(kind) or gpu.remember(kind, adam.AdamRows(width))
+        if not checked:
+            self_check.adam(partial(_adam_rows, launcher), tables)
+            checked.add("adam")
+        _adam_rows(launcher, *tables, *gradient_and_state)
+
+
+def _adam_rows(
+    launcher: Any,
+    table: Tensor,
+    exp_avg: Tensor,
+    exp_avg_sq: Tensor,
+    rows: Tensor,
+    values: Tensor,
+    marks: RowMarks,
+    step: StepConstants,
+) -> None:
     sums = sum_repeats(rows, values, marks.slots)
-    with gpu.device_of(sums):
-        adam.adam_rows((*tables, sums, marks.stamps, marks.levels, marks.slots), step)
+    launcher((table, exp_avg, exp_avg_sq, sums, marks.stamps, marks.levels, marks.slots), step)
+
+
+class _Form(NamedTuple):
+    """What a frozen model's kernels are compiled for, apart from the device and the lengths."""
+
+    shapes: tuple[torch.Size, ...]
+    padding: tuple[int, ...]
+    dim: int
+    tf32: bool
+    dtype: torch.dtype
+    whole: bool
+
+    def server(self, like: Tensor, masked: bool) -> "frozen.Server":
+        kind = (self, like.get_device(), masked)
+        server, checked = gpu.known.get(kind) or gpu.remember(
+            kind, frozen.Server(self.shapes, self.padding, self.dim, self.tf32)
+        )
+        if not checked:
+
+            def tabulate(network: Network, chosen: Tensor) -> Callable[..., Tensor]:
+                return partial(server.logits, self.fill(server, network, chosen))
+
+            self_check.frozen(tabulate, like, self.shapes, self.padding, self.whole, masked)
+            checked.add("frozen")
+        return server
+
+    def fill(self, server: "frozen.Server", network: Network, chosen: Tensor) -> "frozen.Served":
+        table, weights, biases, _, class_weight, class_bias = network
+        return server.tabulate(table, weights, biases, class_weight, class_bias, chosen, self.dtype)
 
 
 @dataclass(frozen=True)
 class _Tabulated:
+    form: _Form
     served: "frozen.Served"
 
     @property
@@ -66,11 +116,16 @@ class _Tabulated:
         return sum(part.nbytes for part in self.served if isinstance(part, Tensor))
 
     def __call__(self, ids: Tensor, lengths: Tensor | None) -> Tensor:
-        gpu.check_size(ids, [self.served.tokens])
-        with gpu.device_of(ids):
-            return frozen.logits(self.served, ids, lengths)
+        gpu.check_size(ids.shape[0], ids.shape[1], self.served.tokens)
+        with gpu.on_device(ids.get_device()):
+            server = self.form.server(self.served.bias, masked=lengths is not None)
+            return server.logits(self.served, ids, lengths)
 
 
 def tabulate(network: Network, order: Tensor, memory_budget: int, dtype: torch.dtype) -> _Tabulated:
-    with gpu.device_of(network.table):
-        return _Tabulated(frozen.tabulate(*network, order, memory_budget, dtype, gpu.allows_tf32()))
+    table, shapes = network.table, tuple(weight.shape for weight in network.weights)
+    chosen = order[: memory_budget // (bank.row_size(shapes) * dtype.itemsize)]
+    whole = len(chosen) == len(table)
+    form = _Form(shapes, tuple(network.padding), table.shape[1], gpu.allows_tf32(), dtype, whole)
+    with gpu.on_device(table.get_device()):
+        return _Tabulated(form, form.fill(form.server(table, masked=False), network, chosen))

@@ -1,18 +1,16 @@
-"""Train on a small sample, predict, and time fastcnn against the PyTorch layers."""
+"""Train on a small sample, predict, and check and time fastcnn against the PyTorch layers."""
 
 import argparse
-import statistics
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
 
 import fastcnn
+from fastcnn import backends
 from fastcnn.classifier import Classifier
+from fastcnn.cli.comparison import compare
 from fastcnn.text.dataset import read_training_file
 from fastcnn.text.tokenizer import Tokenizer
 from fastcnn.text.vocabulary import Corpus
@@ -29,18 +27,16 @@ _NEW_TEXTS = (
 _ROUNDS = 5
 
 
-def _milliseconds(calls: list[Callable[[Tensor], object]], batches: list[Tensor]) -> list[float]:
-    """Each call's median time. They take turns, and the first batch only warms them up."""
-    times: list[list[float]] = [[] for _ in calls]
-    for ids in batches:
-        for call, measured in zip(calls, times, strict=True):
-            start = time.perf_counter()
-            call(ids)
-            measured.append(time.perf_counter() - start)
-    return [1e3 * statistics.median(measured[1:]) for measured in times]
+def _devices() -> dict[str, torch.device]:
+    """By name, those on which the backend chosen for this process can run."""
+    devices = {f"{torch.get_num_threads()} CPU threads": torch.device("cpu")}
+    if torch.cuda.is_available():
+        devices[torch.cuda.get_device_name()] = torch.device("cuda")
+    usable = {name: device for name, device in devices.items() if backends.takes(device.type)}
+    return usable or devices  # with none, the first call says why
 
 
-def _compare(texts: list[str], classes: int) -> None:
+def _compare(texts: list[str], classes: int, devices: dict[str, torch.device]) -> None:
     recipe = Recipe(**PRESETS["thucnews"])
     corpus = Corpus.read(Tokenizer("english"), texts, recipe.max_length, 1)
     random = np.random.default_rng(0)
@@ -48,39 +44,28 @@ def _compare(texts: list[str], classes: int) -> None:
     lengths = (recipe.max_length, recipe.max_length)
     batches = [torch.from_numpy(corpus.texts.take(some).padded(*lengths)).long() for some in rows]
     sizes = (len(corpus.tokens), recipe.embed_dim, classes, recipe.kernel_sizes, recipe.num_filters)
-    plain, fused = fastcnn.reference.TextCNN(*sizes), fastcnn.TextCNN(*sizes)
-    fused.load_state_dict(plain.state_dict())
-
-    def backward(model: nn.Module) -> Callable[[Tensor], None]:
-        def call(ids: Tensor) -> None:
-            model.zero_grad()
-            nn.functional.cross_entropy(model(ids), ids[:, 0] % classes).backward()
-
-        return call
-
-    timings = {"forward + backward": _milliseconds([backward(plain), backward(fused)], batches)}
-    with torch.no_grad():
-        calls: list[Any] = [plain.eval(), fused.eval(), fastcnn.freeze(fused)]
-        slow, *fast = _milliseconds(calls, batches)
-        difference = max((call(batches[0]) - plain(batches[0])).abs().max() for call in calls)
-    timings |= {"inference": [slow, fast[0]], "inference, frozen": [slow, fast[1]]}
-    print(
-        f"\nThe thucnews network on {recipe.batch_size} x {recipe.max_length} tokens of the sample,"
-        f" {torch.get_num_threads()} CPU threads:\n{'PyTorch layers':>36}{'fastcnn':>12}"
-    )
-    for name, (theirs, ours) in timings.items():
-        print(f"  {name:<22}{theirs:9.2f} ms{ours:9.2f} ms{theirs / ours:8.1f}x")
-    print(f"The logits differ by at most {difference:.1e}.")
+    for name, device in devices.items():
+        print(
+            f"\nThe thucnews network on {recipe.batch_size} x {recipe.max_length} tokens of the "
+            f"sample, {name}:",
+            flush=True,
+        )
+        if not compare(sizes, batches, device):
+            raise ValueError(
+                f"the kernels' results are wrong on this {device.type} device. Set "
+                "FASTCNN_BACKEND=reference, and please report this with the output of fastcnn info"
+            )
 
 
 def run(arguments: argparse.Namespace) -> None:
     rows, _ = read_training_file(SAMPLE)
     texts, labels = [row.text for row in rows], [row.label for row in rows]
     print(f"Training on {len(rows)} model-written headlines in Chinese and English...", flush=True)
-    start = time.perf_counter()
-    classifier = Classifier(tokenizer="english", dev_fraction=0).fit(texts, labels)
+    start, devices = time.perf_counter(), _devices()
+    device = next(iter(devices.values())).type  # so small a job is done before a GPU has compiled
+    classifier = Classifier(tokenizer="english", dev_fraction=0, device=device).fit(texts, labels)
     print(f"Done in {time.perf_counter() - start:.1f} s. Texts it has not seen:")
     for text, found in zip(_NEW_TEXTS, classifier.explain(_NEW_TEXTS), strict=True):
         because = found.phrases[0].text
         print(f"  {found.label:<11}{found.probability:4.0%}  {text}  [{because}]", flush=True)
-    _compare(texts, len(classifier.classes_))
+    _compare(texts, len(classifier.classes_), devices)

@@ -41,8 +41,10 @@ def fused_windows(
         return pool_layers(embed_layers(x, embedding, static_embedding), convs, lengths)
     weights, biases, paddings = [], [], []
     for conv in convs:
-        weights.append(conv.weight)
-        biases.append(conv.bias)
+        own = conv._parameters  # faster than attributes, but parametrized tensors are not in it
+        plain = "weight" in own and "bias" in own
+        weights.append(own["weight"] if plain else conv.weight)
+        biases.append(own["bias"] if plain else conv.bias)
         paddings.append(conv_padding(conv))
     filters = (weights, biases, lengths, paddings)
     if embedding is None:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fastcnn import backends
 from fastcnn.arguments.checks import compute_dtype
-from fastcnn.backends import cpu
+from fastcnn.backends import cpu, gpu
 from fastcnn.ops.registry import refuse_second_derivatives
 
 
@@ -38,14 +38,32 @@ def _is_symbolic(size: int) -> bool:
 def look_up(ids: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Conv1d of one-hot ids [B, L], as a sum of one column of weights per tap: [B, T, F]."""
     filters, symbols, width = weight.shape
+    if _prefers_one_hot(weight):
+        extra = -symbols % 8  # tensor cores take channels in eights
+        dtype = compute_dtype(weight.device.type, weight.dtype)
+        vectors = torch.eye(symbols, symbols + extra, dtype=dtype, device=weight.device)
+        one_hot = F.embedding(ids, F.pad(vectors, (0, 0, 1, 0)))
+        return convolve(one_hot, F.pad(weight, (0, 0, 0, extra)), bias)
     table = F.pad(weight.permute(2, 1, 0), (0, 0, 1, 0))  # a blank adds nothing
-    if bias is not None:
-        table = torch.cat([table[:1] + bias, table[1:]])
     if _has_kernels(ids, weight):
+        if bias is not None:
+            table = torch.cat([table[:1] + bias, table[1:]])
         return _LookUp.apply(ids.contiguous(), table.contiguous())
-    bags = ids.unfold(1, width, 1) + torch.arange(width, device=ids.device) * (symbols + 1)
-    scores = F.embedding_bag(bags.flatten(0, 1), table.flatten(0, 1).contiguous(), mode="sum")
-    return scores.view(bags.shape[0], bags.shape[1], filters)
+    # Blanks are left out. They are most of the ids, and a GPU sums each row's gradient serially.
+    windows = ids.unfold(1, width, 1)
+    bags = (windows + torch.arange(width, device=ids.device) * (symbols + 1)) * (windows != 0)
+    rows = table.flatten(0, 1).contiguous()
+    scores = F.embedding_bag(bags.flatten(0, 1), rows, mode="sum", padding_idx=0)
+    scores = scores.view(bags.shape[0], bags.shape[1], filters)
+    return scores if bias is None else scores + bias
+
+
+def _prefers_one_hot(weight: Tensor) -> bool:
+    """On a GPU, cuDNN's convolution beats gathering unless the alphabet is large."""
+    if backends.choose(weight.device.type, weight.dtype) in ("cpu", backends.REFERENCE):
+        return False
+    dtype = compute_dtype(weight.device.type, weight.dtype)
+    return gpu.prefers_one_hot(int(weight.shape[1]), dtype)
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

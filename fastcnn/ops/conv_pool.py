@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastcnn import backends
-from fastcnn.ops.registry import is_traced, refuse_second_derivatives, register
+from fastcnn.ops.registry import eager_apply, is_traced, refuse_second_derivatives, register
 
 
 def _forward_fake(
@@ -25,16 +25,25 @@ def _forward_fake(
     return table.new_empty(shape, dtype=dtype), table.new_empty(shape, dtype=torch.int32)
 
 
-def _forward(backend: str, *arguments: Any) -> tuple[Tensor, Tensor]:
-    ids, table, static_table, weights, biases, lengths, padding, dtype = arguments
+def _forward(
+    backend: str,
+    ids: Tensor | None,
+    table: Tensor,
+    static_table: Tensor | None,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor],
+    lengths: Tensor | None,
+    padding: Sequence[int],
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor]:
     if (table if ids is None else ids).shape[0] == 0:
-        return _forward_fake(backend, *arguments)
+        return _forward_fake(backend, ids, table, None, weights, biases, None, padding, dtype)
     return backends.get(backend).conv_pool_forward(
         None if ids is None else ids.contiguous(),
         table.contiguous(),
         None if static_table is None else static_table.contiguous(),
-        list(map(Tensor.contiguous, weights)),
-        list(map(Tensor.contiguous, biases)),
+        [weight.contiguous() for weight in weights],
+        [bias.contiguous() for bias in biases],
         None if lengths is None else lengths.contiguous(),
         padding,
         dtype,
@@ -68,7 +77,7 @@ def _backward(backend: str, *arguments: Any) -> list[Tensor]:
         None if ids is None else ids.contiguous(),
         table.contiguous(),
         None if static_table is None else static_table.contiguous(),
-        list(map(Tensor.contiguous, weights)),
+        [weight.contiguous() for weight in weights],
         *options,
     )
 
@@ -114,7 +123,7 @@ class ConvPool(torch.autograd.Function):
         backend, padding, dtype, _, _ = ctx.options = options
         widths = len(padding) // 2
         weights, biases = list(parameters[:widths]), list(parameters[widths:])
-        features, windows = forward(
+        features, windows = (forward_op if is_traced(table) else _forward)(
             backend, ids, table, static_table, weights, biases, lengths, padding, dtype
         )
         ctx.save_for_backward(windows, ids, table, static_table, *weights)
@@ -129,20 +138,27 @@ class ConvPool(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         backend, padding, _dtype, padding_idx, sparse = ctx.options
         windows, ids, table, static_table, *weights = ctx.saved_tensors
-        need_table, *needs = ctx.needs_input_grad[4:]
-        need_weights, need_biases = needs[: len(weights)], needs[len(weights) :]
-        table_grad = "none" if not need_table else "sparse" if sparse else "dense"
+        needs, end = ctx.needs_input_grad, 5 + len(weights)
+        need_weights, need_biases = list(needs[5:end]), any(needs[end:])
+        table_grad = "none" if not needs[4] else "sparse" if sparse else "dense"
         inputs = (grad, windows, ids, table, static_table, weights, padding, padding_idx)
         run = backward_op if is_traced(grad) else _backward
-        computed = iter(run(backend, *inputs, table_grad, need_weights, any(need_biases)))
+        grads: list[Any] = run(backend, *inputs, table_grad, need_weights, need_biases)
 
-        grads: list[Any] = [next(computed) if need_table else None]
         if table_grad == "sparse":
-            grads = [sparse_rows(grads[0], next(computed), table.shape)]
-        grads += [next(computed) if need else None for need in need_weights]
-        if any(need_biases):
-            biases, sizes = next(computed), [weight.shape[0] for weight in weights]
-            grads += biases.split_with_sizes(sizes) if len(sizes) > 1 else [biases]
-        else:
-            grads += [None] * len(need_biases)
+            grads = [sparse_rows(grads[0], grads[1], table.shape), *grads[2:]]
+        if need_biases and len(weights) > 1:
+            sizes = [weight.shape[0] for weight in weights]
+            grads = [*grads[:-1], *grads[-1].split_with_sizes(sizes)]
+        if len(grads) < len(needs) - 4:  # some tensors are frozen
+            computed = iter(grads)
+            asked = (*needs[4:end], *[need_biases] * (len(needs) - end))
+            grads = [next(computed) if need else None for need in asked]
         return None, None, None, None, *grads
+
+
+_apply_eagerly = eager_apply(ConvPool)
+
+
+def differentiable(options: tuple[Any, ...], *tensors: Tensor | None) -> tuple[Tensor, Tensor]:
+    return (ConvPool.apply if torch.compiler.is_compiling() else _apply_eagerly)(options, *tensors)

@@ -26,6 +26,11 @@ def is_traced(tensor: torch.Tensor) -> bool:
     )
 
 
+def eager_apply(function: Any) -> Callable[..., Any]:
+    """`function.apply` without its 20 us of Python for torch.func, which gets the reference."""
+    return super(torch.autograd.Function, function).apply
+
+
 def refuse_second_derivatives() -> None:
     if torch.is_grad_enabled():
         raise RuntimeError(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils import get_total_norm
 
-from fastcnn.backends.adam import sum_repeats
+from fastcnn.backends.row_sums import sum_repeats
 from fastcnn.ops.conv_pool import sparse_rows
 
 

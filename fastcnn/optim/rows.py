@@ -43,14 +43,13 @@ def step_rows(group: dict[str, Any], param: Any, state: dict[str, Any]) -> None:
         update_idle_moments(state)
         state[_KEY] = _IdleRows(param, state)
     idle: _IdleRows = state[_KEY]
-    module = plain if backend == backends.REFERENCE else backends.get(backend)
+    module: Any = plain if backend == backends.REFERENCE else backends.get(backend)
     rows, values = param.grad._indices()[0].contiguous(), param.grad._values().contiguous()
     tables: tuple[Tensor, ...] = (param, state["exp_avg"], state["exp_avg_sq"])
     if param.dim() != 2:
         tables = tuple(table.view(len(param), -1) for table in tables)
         values = values.view(len(rows), tables[0].shape[1])
-    adam_rows: Any = getattr(module, "adam_rows", plain.adam_rows)
-    adam_rows(*tables, rows, values, idle.marks, idle.advance(group))
+    module.adam_rows(*tables, rows, values, idle.marks, idle.advance(group))
     state["step"] += 1
     idle.made_for = _situation(backend, param, state)
     increment_version(param)

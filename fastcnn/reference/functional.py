@@ -38,14 +38,29 @@ def conv_pool_windows(
     padding: Padding,
 ) -> tuple[Tensor, Tensor]:
     """The features and the window that each came from."""
-    sides = flat_sides(padding, weights)
+    return pool_with_sides(x, weights, biases, lengths, flat_sides(padding, weights))
+
+
+def conv1d_operands(x: Tensor, weight: Tensor, left: int, right: int) -> tuple[Tensor, Tensor]:
+    """[B, L, D] and a weight of either layout, as `conv1d` takes them."""
+    padded = lengthen(F.pad(x, (0, 0, left, right)), weight.shape[2])
+    return padded.transpose(1, 2), weight if weight.dim() == 3 else weight[:, 0].transpose(1, 2)
+
+
+def pool_with_sides(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor | None] | None,
+    lengths: Tensor | None,
+    sides: Sequence[int],
+) -> tuple[Tensor, Tensor]:
+    """`conv_pool_windows`, given the padding left and right of each weight in turn."""
     pooled = []
     for index, weight in enumerate(weights):
-        left, right, width = sides[2 * index], sides[2 * index + 1], weight.shape[2]
-        padded = lengthen(F.pad(x, (0, 0, left, right)), width)
-        kernel = weight if weight.dim() == 3 else weight[:, 0].transpose(1, 2)
-        scores = F.conv1d(padded.transpose(1, 2), kernel, None if biases is None else biases[index])
-        pooled.append(relu_max(scores, lengths, left + right - width))
+        left, right = sides[2 * index], sides[2 * index + 1]
+        bias = None if biases is None else biases[index]
+        scores = F.conv1d(*conv1d_operands(x, weight, left, right), bias)
+        pooled.append(relu_max(scores, lengths, left + right - weight.shape[2]))
     return torch.cat([p[0] for p in pooled], 1), torch.cat([p[1] for p in pooled], 1)
 
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastcnn_kernels.runtime import cdiv, launch
+from fastcnn_kernels.runtime import Kernel, cdiv
 
 # One 16-byte access per thread and tensor. A thread then holds one row's float64 marks, not all
 # eight rows', which keeps the registers few.
@@ -76,7 +76,13 @@ def _adam_rows(
         tl.store(slots_ptr + rows, -1, fed)
 
 
-def adam_rows(tensors: tuple[Tensor, ...], constants: tuple[float, ...]) -> None:
-    """Both are in the kernel's order. Row `r` has the gradient `sums[slots[r]]`, or none if -1."""
-    rows, width = tensors[0].shape
-    launch(_adam_rows, cdiv(rows, _ROWS), *tensors, rows, *constants, width, _ROWS, _COLUMNS)
+class AdamRows:
+    """The step for tables of this width."""
+
+    def __init__(self, width: int) -> None:
+        self._kernel = Kernel(_adam_rows, WIDTH=width, BLOCK_ROWS=_ROWS, BLOCK_COLUMNS=_COLUMNS)
+
+    def __call__(self, tensors: tuple[Tensor, ...], constants: tuple[float, ...]) -> None:
+        """Both are in the kernel's order. Row `r`'s gradient is `sums[slots[r]]`, or none if -1."""
+        rows = tensors[0].shape[0]
+        self._kernel(cdiv(rows, _ROWS), *tensors, rows, *constants)

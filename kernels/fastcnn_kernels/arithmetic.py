@@ -16,7 +16,7 @@ if INTERPRETED:
         nearest = tl.where(x == x, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FFF)
         return nearest.to(tl.uint16).to(tl.bfloat16, bitcast=True)
 
-    def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, tf32: bool) -> tl.tensor:
+    def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, tile: object) -> tl.tensor:
         """The interpreter would multiply the bit patterns of bfloat16 operands."""
         return tl.dot(a.to(tl.float32), b.to(tl.float32), total)
 
@@ -30,8 +30,12 @@ else:
         return x.to(dtype)
 
     @triton.jit
-    def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
-        return tl.dot(a, b, total, input_precision="tf32" if TF32 else "ieee")
+    def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+        total = tl.dot(a, b, total, input_precision="tf32" if TILE.tf32 else "ieee")
+        if TILE.waits:
+            # No instruction, but it reads the sum, so the compiler waits for the product here.
+            total = tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, is_pure=True, pack=1)
+        return total
 
     @triton.jit
     def power(x: tl.tensor, exponent: tl.tensor) -> tl.tensor:

@@ -1,6 +1,9 @@
 """Filters of several widths as one grid.
 
 Each width's filters are cut into blocks. One tap of one block is a slab, [block, dim].
+
+A token's products with every tap of every filter are its projections. They form one row,
+[width, tap, filter], in which each tap's filters are padded to a multiple of 8: its pitch.
 """
 
 from collections.abc import Iterable, Sequence
@@ -14,7 +17,7 @@ import triton.language as tl
 from fastcnn_kernels.runtime import INTERPRETED, cdiv
 
 
-@dataclass(frozen=True, eq=False)  # hashed at every launch, so by identity
+@dataclass(frozen=True, eq=False)
 class Bank:
     """A compile-time constant. Its constexprs are tuples with a value for each width."""
 
@@ -25,6 +28,7 @@ class Bank:
     slabs: int
     widest: int
     reach: int  # the largest of `reaches`
+    row_size: int  # of a row of projections
     counts: tl.constexpr
     widths: tl.constexpr
     lefts: tl.constexpr
@@ -34,6 +38,8 @@ class Bank:
     feature_starts: tl.constexpr
     block_starts: tl.constexpr
     slab_starts: tl.constexpr
+    pitches: tl.constexpr
+    row_starts: tl.constexpr
 
 
 def per_width(values: Iterable[int]) -> tl.constexpr:
@@ -46,14 +52,31 @@ def starts(sizes: Iterable[int]) -> tl.constexpr:
     return per_width(accumulate(sizes, initial=0))
 
 
+def _pitch(count: int) -> int:
+    return cdiv(count, 8) * 8
+
+
+def row_size(shapes: Sequence[torch.Size]) -> int:
+    return sum(_pitch(shape[0]) * shape[2] for shape in shapes)
+
+
 def make_bank(shapes: Sequence[torch.Size], padding: Sequence[int], dim: int, block: int) -> Bank:
     """For weights of these shapes, each [F, 1, k, dim] or [F, dim, k]."""
     counts, widths = [shape[0] for shape in shapes], [shape[2] for shape in shapes]
     blocks = [cdiv(count, block) for count in counts]
     slabs = [count * width for count, width in zip(blocks, widths, strict=True)]
     reaches = [padding[2 * i] + padding[2 * i + 1] - width for i, width in enumerate(widths)]
+    pitches = [_pitch(count) for count in counts]
+    row_parts = [pitch * width for pitch, width in zip(pitches, widths, strict=True)]
     return Bank(
-        *(dim, block, sum(counts), sum(blocks), sum(slabs), max(widths), max(reaches)),
+        dim=dim,
+        block=block,
+        features=sum(counts),
+        blocks=sum(blocks),
+        slabs=sum(slabs),
+        widest=max(widths),
+        reach=max(reaches),
+        row_size=row_size(shapes),
         counts=per_width(counts),
         widths=per_width(widths),
         lefts=per_width(padding[::2]),
@@ -63,12 +86,14 @@ def make_bank(shapes: Sequence[torch.Size], padding: Sequence[int], dim: int, bl
         feature_starts=starts(counts),
         block_starts=starts(blocks),
         slab_starts=starts(slabs),
+        pitches=per_width(pitches),
+        row_starts=starts(row_parts),
     )
 
 
 @triton.jit
 def group_of(index: tl.tensor, firsts: tl.tuple) -> tl.tensor:
-    """Which width a feature, block or slab belongs to."""
+    """Which width a feature, block, slab or place in a row belongs to."""
     group = index * 0
     for i in tl.static_range(1, len(firsts) - 1):
         group = tl.where(index >= firsts[i], i, group)
@@ -101,3 +126,12 @@ def weight_offsets(
     rows += tap * pick(group, BANK.tap_strides)
     offsets = rows[:, None] + columns[None, :] * pick(group, BANK.column_strides)
     return offsets, (filters < pick(group, BANK.counts))[:, None] & (columns < BANK.dim)[None, :]
+
+
+@triton.jit
+def row_places(
+    group: tl.tensor, filters: tl.tensor, tap: tl.tensor, BANK: tl.constexpr
+) -> tl.tuple:
+    """Where these filters of a tap lie in a row of projections, and which of them it holds."""
+    pitch = pick(group, BANK.pitches)
+    return pick(group, BANK.row_starts) + tap * pitch + filters, filters < pitch

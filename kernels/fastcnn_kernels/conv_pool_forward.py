@@ -1,23 +1,34 @@
-"""Lookup + convolutions + ReLU + max over positions, as an implicit matrix product.
+"""Lookup + convolutions + ReLU + max over positions.
 
-Three launches, whatever the number of widths: `_prepare` packs the weights, `_score` multiplies
-gathered rows by them and keeps each (text, filter)'s best key, and `_finish` adds bias and ReLU.
-A maximum does not depend on the order of its atomics, so the result is deterministic.
+`_prepare` packs the weights. On the direct route `_score` multiplies gathered rows by them. On the
+projected route a library multiplies the whole table, and `_score_projected` adds up its rows.
+Both keep each (text, filter)'s best key, and `_finish` adds bias and ReLU. A maximum does not
+depend on the order of its atomics, so the result is deterministic.
 """
 
 from collections.abc import Sequence
-from functools import cache
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastcnn_kernels import products, routes
 from fastcnn_kernels.arithmetic import dot, narrow, operand
-from fastcnn_kernels.bank import Bank, find_slab, group_of, make_bank, pick, weight_offsets
-from fastcnn_kernels.runtime import cdiv, launch, launch_product
+from fastcnn_kernels.bank import (
+    Bank,
+    find_slab,
+    group_of,
+    make_bank,
+    pick,
+    row_places,
+    weight_offsets,
+)
+from fastcnn_kernels.projections import WARPS, pooling_programs, program_windows, window_sums
+from fastcnn_kernels.runtime import Kernel, cdiv, product_kernel
 from fastcnn_kernels.texts import (
     CHECKED,
+    Texts,
     check_ids,
     check_lengths,
     last_windows,
@@ -60,8 +71,12 @@ def _prepare(
     BANK: tl.constexpr,
     TILE: tl.constexpr,
     ELEMENTS: tl.constexpr,
+    AS_MATRIX: tl.constexpr,
 ) -> None:
-    """Reset the keys, check the ids, and write the weights as [slab, step, filter, column]."""
+    """Reset the keys, check the ids, and pack the weights.
+
+    They become [slab, step, filter, column], or AS_MATRIX [place in a row of projections, column].
+    """
     STEPS: tl.constexpr = (BANK.dim + TILE.columns - 1) // TILE.columns
     program = tl.program_id(0)
     at = program.to(tl.int64) * ELEMENTS + tl.arange(0, ELEMENTS)
@@ -73,13 +88,18 @@ def _prepare(
     if program < BANK.slabs * STEPS:
         group, first, tap = find_slab(program // STEPS, BANK)
         filters, columns = tl.arange(0, TILE.filters), tl.arange(0, TILE.columns)
-        offsets, exists = weight_offsets(
-            group, first + filters, tap, program % STEPS * TILE.columns + columns, BANK
-        )
+        own_columns = program % STEPS * TILE.columns + columns
+        offsets, exists = weight_offsets(group, first + filters, tap, own_columns, BANK)
         values = tl.load(pick(group, weights) + offsets, exists, other=0.0)
-        packed += program.to(tl.int64) * (TILE.filters * TILE.columns)
-        place = filters[:, None] * TILE.columns + columns[None, :]
-        tl.store(packed + place, operand(values, TILE.dtype, TILE.tf32))
+        if AS_MATRIX:
+            places, held = row_places(group, first + filters, tap, BANK)
+            place = places.to(tl.int64)[:, None] * BANK.dim + own_columns[None, :]
+            wanted = held[:, None] & (own_columns < BANK.dim)[None, :]
+            tl.store(packed + place, values.to(tl.float32), wanted)
+        else:
+            packed += program.to(tl.int64) * (TILE.filters * TILE.columns)
+            place = filters[:, None] * TILE.columns + columns[None, :]
+            tl.store(packed + place, operand(values, TILE.dtype, TILE.tf32))
 
 
 @triton.jit
@@ -102,7 +122,7 @@ def add_projections(
         at = step * TILE.columns + columns[None, :]
         x = operand(load_rows(table, static_table, rows[:, None], at, DIM), TILE.dtype, TILE.tf32)
         w = tl.load(packed + step * (TILE.filters * TILE.columns) + places)
-        sums = dot(x, w, sums, TILE.tf32)
+        sums = dot(x, w, sums, TILE)
     return sums
 
 
@@ -161,6 +181,27 @@ def _score(
     tl.atomic_max(keys + filters[None, :], best, wanted, sem="relaxed")
 
 
+@triton.jit(do_not_specialize=["ids", "lengths", "batch", "length", "rows"])
+def _score_projected(
+    keys: tl.tensor,
+    projections: tl.tensor,
+    ids: tl.tensor,
+    lengths: tl.tensor,
+    batch: tl.int32,
+    length: tl.int32,
+    rows: tl.int32,
+    BANK: tl.constexpr,
+) -> None:
+    text, group, filters, windows, has_windows = program_windows(lengths, batch, length, BANK)
+    if has_windows:
+        sums = window_sums(
+            projections, None, None, ids, text, windows, group, filters, length, rows, rows, BANK
+        )
+        best = tl.max(_make_keys(sums, windows[:, None]), 0)
+        keys += text.to(tl.int64) * BANK.features + pick(group, BANK.feature_starts)
+        tl.atomic_max(keys + filters, best, filters < pick(group, BANK.counts), sem="relaxed")
+
+
 @triton.jit(do_not_specialize=["batch"])
 def _finish(
     features: tl.tensor,
@@ -185,66 +226,77 @@ def _finish(
     tl.store(windows + at, tl.where(dead, -1, winners), inside)
 
 
-@cache
-def plan(
-    shapes: tuple[torch.Size, ...],
-    padding: tuple[int, ...],
-    dim: int,
-    itemsize: int,
-    tables: int,
-    dtype: torch.dtype,
-    tf32: bool,
-) -> tuple[Bank, Tile]:
-    tile = score_tile(max(shape[0] for shape in shapes), itemsize, tables, dtype, tf32)
-    return make_bank(shapes, padding, dim, tile.filters), tile
+class Packer:
+    """Launches `_prepare`."""
+
+    def __init__(self, bank: Bank, tile: Tile, dtype: torch.dtype, as_matrix: bool = False) -> None:
+        constants = {"BANK": bank, "TILE": tile, "ELEMENTS": _ELEMENTS, "AS_MATRIX": as_matrix}
+        self._kernel, self._dtype = Kernel(_prepare, **constants, **CHECKED), dtype
+        self._features, self._pieces = bank.features, bank.slabs * cdiv(bank.dim, tile.columns)
+        self._size = self._pieces * tile.filters * tile.columns
+        if as_matrix:
+            self._size = bank.row_size * bank.dim
+
+    def __call__(self, keys: Tensor, weights: Sequence[Tensor], texts: Texts) -> Tensor:
+        _, _, batch, length, _ = texts
+        packed = keys.new_empty(self._size, dtype=self._dtype)
+        programs = max(self._pieces, cdiv(batch * max(self._features, length), _ELEMENTS))
+        self._kernel(programs, packed, keys, tuple(weights), *texts)
+        return packed
 
 
-def prepare(
-    keys: Tensor,
-    weights: Sequence[Tensor],
-    texts: tuple[Tensor | None, Tensor | None, int, int, int],
-    bank: Bank,
-    tile: Tile,
-    dtype: torch.dtype,
-) -> Tensor:
-    """Return the packed weights. `texts` is the ids, lengths, batch, length and table's rows."""
-    batch, length = texts[2:4]
-    pieces = bank.slabs * cdiv(bank.dim, tile.columns)
-    packed = keys.new_empty(pieces * tile.filters * tile.columns, dtype=dtype)
-    programs = max(pieces, cdiv(batch * max(bank.features, length), _ELEMENTS))
-    arguments = (packed, keys, tuple(weights), *texts, bank, tile, _ELEMENTS)
-    launch(_prepare, programs, *arguments, **CHECKED)
-    return packed
+class Forward:
+    """The forward pass for tensors like these, at any batch size, length and number of rows."""
 
+    def __init__(
+        self,
+        table: Tensor,
+        static_table: Tensor | None,
+        weights: Sequence[Tensor],
+        padding: Sequence[int],
+        dtype: torch.dtype,
+        tf32: bool,
+    ) -> None:
+        shapes, tables = [weight.shape for weight in weights], 1 if static_table is None else 2
+        tile = score_tile(max(shape[0] for shape in shapes), table.dtype, tables, dtype, tf32)
+        bank = make_bank(shapes, padding, table.shape[-1], tile.filters)
+        self._bank, self._tile, self._tf32 = bank, tile, tf32
+        self.features = bank.features
+        self.route = routes.chooser(
+            routes.Work(bank.dim, bank.row_size, dtype.itemsize, tf32).forward
+        )
+        self._pack = Packer(bank, tile, dtype)
+        self._pack_matrix = Packer(bank, tile, torch.float32, as_matrix=True)
+        self._score = product_kernel(_score, tile, BANK=bank)
+        self._score_projected = Kernel(_score_projected, BANK=bank, num_warps=WARPS)
+        self._finish = Kernel(_finish, BANK=bank, ELEMENTS=_ELEMENTS)
 
-def conv_pool_forward(
-    features: Tensor,
-    windows: Tensor,
-    ids: Tensor | None,
-    table: Tensor,
-    static_table: Tensor | None,
-    weights: Sequence[Tensor],
-    biases: Sequence[Tensor],
-    lengths: Tensor | None,
-    padding: Sequence[int],
-    tf32: bool,
-) -> None:
-    """Fill `features` and `windows`, multiplying in the features' dtype."""
-    batch, length = table.shape[:2] if ids is None else ids.shape
-    texts = (ids, lengths, batch, length, table.shape[0])
-    source = (table.shape[-1], table.itemsize, 1 if static_table is None else 2)
-    shapes = tuple(weight.shape for weight in weights)
-    bank, tile = plan(shapes, tuple(padding), *source, features.dtype, tf32)
-
-    keys = torch.empty_like(windows, dtype=torch.int64)
-    packed = prepare(keys, weights, texts, bank, tile, features.dtype)
-
-    segments = batch * (max(length + bank.reach, 0) // tile.segment + 1)
-    programs = cdiv(segments, tile.segments) * bank.blocks
-    tensors = (keys, packed, table, static_table)
-    launch_product(_score, programs, tile, *tensors, *texts, bank, tile)
-
-    programs = cdiv(batch * bank.features, _ELEMENTS)
-    launch(
-        _finish, programs, features, windows, keys, tuple(biases) or None, batch, bank, _ELEMENTS
-    )
+    def __call__(
+        self,
+        route: str,
+        features: Tensor,
+        windows: Tensor,
+        ids: Tensor | None,
+        table: Tensor,
+        static_table: Tensor | None,
+        weights: Sequence[Tensor],
+        biases: Sequence[Tensor],
+        lengths: Tensor | None,
+    ) -> None:
+        """Fill `features` and `windows`."""
+        bank, tile, shape = self._bank, self._tile, table.shape
+        batch, length = shape[:2] if ids is None else ids.shape
+        texts = (ids, lengths, batch, length, shape[0])
+        keys = torch.empty_like(windows, dtype=torch.int64)
+        if route == routes.PROJECTED:
+            matrix = self._pack_matrix(keys, weights, texts).view(bank.row_size, bank.dim)
+            vectors = products.float32_vectors(table, static_table)
+            projections = products.row_products(vectors, matrix, self._tf32)
+            self._score_projected(pooling_programs(batch, length, bank), keys, projections, *texts)
+        else:
+            packed = self._pack(keys, weights, texts)
+            segments = batch * (max(length + bank.reach, 0) // tile.segment + 1)
+            programs = cdiv(segments, tile.segments) * bank.blocks
+            self._score(programs, keys, packed, table, static_table, *texts)
+        programs = cdiv(batch * bank.features, _ELEMENTS)
+        self._finish(programs, features, windows, keys, tuple(biases) or None, batch)

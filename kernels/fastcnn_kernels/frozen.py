@@ -5,8 +5,6 @@ host never learns how many there are: the grid covers the most there could be.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -15,25 +13,16 @@ import triton.language as tl
 from torch import Tensor
 
 from fastcnn_kernels.arithmetic import narrow
-from fastcnn_kernels.bank import Bank, find_slab, group_of, per_width, pick, starts
-from fastcnn_kernels.conv_pool_forward import add_projections, plan, prepare
-from fastcnn_kernels.runtime import cdiv, launch, launch_product
-from fastcnn_kernels.texts import CHECKED, check_ids, check_lengths, last_windows, source_rows
-from fastcnn_kernels.tiles import Tile
+from fastcnn_kernels.bank import find_slab, make_bank, pick, row_places
+from fastcnn_kernels.conv_pool_forward import Packer, add_projections
+from fastcnn_kernels.projections import WARPS, pooling_programs, program_windows, window_sums
+from fastcnn_kernels.runtime import Kernel, cdiv, product_kernel
+from fastcnn_kernels.texts import CHECKED, check_ids, check_lengths
+from fastcnn_kernels.tiles import score_tile
 
 _MISSING, _CLAIMED = tl.constexpr(-2), tl.constexpr(-1)  # slots of tokens that have no row yet
 _ELEMENTS = tl.constexpr(1024)
-_WINDOWS = tl.constexpr(32)
 _TEXTS, _CLASSES, _FEATURES = tl.constexpr(2), tl.constexpr(16), tl.constexpr(256)
-
-
-@dataclass(frozen=True, eq=False)
-class Row:
-    """A token's projections, [width, tap, filter], with each tap's filters padded to 16 bytes."""
-
-    pitches: tl.constexpr
-    starts: tl.constexpr
-    size: int
 
 
 class Served(NamedTuple):
@@ -42,7 +31,6 @@ class Served(NamedTuple):
     class_weight: Tensor
     class_bias: Tensor
     tokens: int
-    model: tuple[tuple[torch.Size, ...], tuple[int, ...], int, bool]  # the arguments of `_plan`
     # Only if some tokens are not tabulated:
     slots: Tensor | None  # each token's row, and then a zero from which to count the others
     table: Tensor | None
@@ -79,7 +67,6 @@ def _project(
     packed: tl.tensor,
     BANK: tl.constexpr,
     TILE: tl.constexpr,
-    ROW: tl.constexpr,
 ) -> None:
     """A row of projections for each of the first `count[0]` listed tokens."""
     TOKENS: tl.constexpr = TILE.segments * TILE.segment
@@ -93,10 +80,10 @@ def _project(
     sums = add_projections(sums, table, None, found, packed, slab, BANK.dim, TILE)
 
     group, first, tap = find_slab(slab, BANK)
-    filters, pitch = first + tl.arange(0, TILE.filters), pick(group, ROW.pitches)
-    projections += rows.to(tl.int64)[:, None] * ROW.size + pick(group, ROW.starts) + tap * pitch
-    wanted = (rows < total)[:, None] & (filters < pitch)[None, :]
-    tl.store(projections + filters[None, :], narrow(sums, projections.dtype.element_ty), wanted)
+    places, held = row_places(group, first + tl.arange(0, TILE.filters), tap, BANK)
+    projections += rows.to(tl.int64)[:, None] * BANK.row_size + places[None, :]
+    wanted = (rows < total)[:, None] & held[None, :]
+    tl.store(projections, narrow(sums, projections.dtype.element_ty), wanted)
 
 
 @triton.jit(do_not_specialize=["ids", "lengths", "batch", "length", "tokens", "tabulated"])
@@ -113,33 +100,25 @@ def _pool(
     tokens: tl.int32,
     tabulated: tl.int32,
     BANK: tl.constexpr,
-    ROW: tl.constexpr,
 ) -> None:
     """Raise the features, which start at zero, to the best of some windows of one text."""
-    block, piece = tl.program_id(0) % BANK.blocks, tl.program_id(0) // BANK.blocks
-    text, first_window = piece % batch, piece // batch * _WINDOWS
-    group = group_of(block, BANK.block_starts)
-    last = last_windows(lengths, text, length, pick(group, BANK.reaches))
-    if first_window > last:
+    text, group, filters, windows, has_windows = program_windows(lengths, batch, length, BANK)
+    if not has_windows:
         return
-    windows = tl.minimum(first_window + tl.arange(0, _WINDOWS), last)  # repeats change no maximum
-    filters = (block - pick(group, BANK.block_starts)) * BANK.block + tl.arange(0, BANK.block)
-    pitch = pick(group, ROW.pitches)
-    scores = tl.full((_WINDOWS, BANK.block), 0.0, tl.float32)
-    firsts = windows - pick(group, BANK.lefts)
-    ends = firsts + pick(group, BANK.widths)
-    for tap in tl.range(BANK.widest, loop_unroll_factor=min(BANK.widest, 5)):
-        rows = source_rows(ids, text, firsts + tap, firsts + tap < ends, length, tokens)
-        if slots is not None:
-            rows = tl.load(slots + rows, rows >= 0, other=-1)
-        rows, stored = rows[:, None], (filters < pitch)[None, :]
-        columns = pick(group, ROW.starts) + tap * pitch + filters
-        at = rows.to(tl.int64) * ROW.size + columns[None, :]
-        values = tl.load(projections + at, stored & (rows >= 0) & (rows < tabulated), other=0.0)
-        if slots is not None:
-            at -= tabulated.to(tl.int64) * ROW.size
-            values = tl.load(on_demand + at, stored & (rows >= tabulated), other=values)
-        scores += values.to(tl.float32)
+    scores = window_sums(
+        projections,
+        on_demand,
+        slots,
+        ids,
+        text,
+        windows,
+        group,
+        filters,
+        length,
+        tokens,
+        tabulated,
+        BANK,
+    )
 
     real, own = filters < pick(group, BANK.counts), pick(group, BANK.feature_starts) + filters
     scores += tl.load(bias + own, real, other=0.0)[None, :]
@@ -188,78 +167,74 @@ def _classify(
         tl.store(logits + texts[:, None] * classes + labels[None, :], result, wanted)
 
 
-@cache
-def _plan(
-    shapes: tuple[torch.Size, ...], padding: tuple[int, ...], dim: int, tf32: bool
-) -> tuple[Bank, Tile, Row]:
-    bank, tile = plan(shapes, padding, dim, 4, 1, torch.float32, tf32)
-    pitches = [cdiv(shape[0], 8) * 8 for shape in shapes]
-    sizes = [pitch * shape[2] for pitch, shape in zip(pitches, shapes, strict=True)]
-    return bank, tile, Row(per_width(pitches), starts(sizes), sum(sizes))
+class Server:
+    """Tabulates and serves networks with weights of these shapes.
 
+    One instance takes one dtype of table, whole tables or partial ones, and lengths or none.
+    """
 
-def _fill(served: Served, projections: Tensor, listed: Tensor, count: Tensor) -> None:
-    bank, tile, row = _plan(*served.model)
-    programs = cdiv(len(listed), tile.segments * tile.segment) * bank.slabs
-    arguments = (projections, listed, count, served.table, served.packed, bank, tile, row)
-    launch_product(_project, programs, tile, *arguments)
+    def __init__(
+        self, shapes: Sequence[torch.Size], padding: Sequence[int], dim: int, tf32: bool
+    ) -> None:
+        tile = score_tile(max(shape[0] for shape in shapes), torch.float32, 1, torch.float32, tf32)
+        bank = make_bank(shapes, padding, dim, tile.filters)
+        self._bank, self._tile = bank, tile
+        self._pack = Packer(bank, tile, torch.float32)
+        self._claim = Kernel(_claim)
+        self._project = product_kernel(_project, tile, BANK=bank)
+        self._pool = Kernel(_pool, BANK=bank, num_warps=WARPS)
+        self._classify = Kernel(_classify, FEATURES=bank.features, num_warps=8, **CHECKED)
 
+    def _fill(self, served: Served, projections: Tensor, listed: Tensor, count: Tensor) -> None:
+        programs = cdiv(len(listed), self._tile.segments * self._tile.segment) * self._bank.slabs
+        self._project(programs, projections, listed, count, served.table, served.packed)
 
-def tabulate(
-    table: Tensor,
-    weights: Sequence[Tensor],
-    biases: Sequence[Tensor],
-    padding: Sequence[int],
-    class_weight: Tensor,
-    class_bias: Tensor,
-    order: Tensor,
-    memory_budget: int,
-    dtype: torch.dtype,
-    tf32: bool,
-) -> Served:
-    """Store in `dtype` the projections of as many tokens as fit the budget, taken in `order`."""
-    tokens, dim = table.shape
-    model = (tuple(weight.shape for weight in weights), tuple(padding), dim, tf32)
-    bank, tile, row = _plan(*model)
-    rows = min(memory_budget // (row.size * dtype.itemsize), tokens)
-    numbers = torch.arange(rows, device=table.device)
-    listed, slots = numbers, None
-    if rows < tokens:
-        listed = order[:rows]
-        slots = table.new_full((tokens + 1,), _MISSING.value, dtype=torch.int32)
-        slots[listed], slots[-1] = numbers.int(), 0
+    def tabulate(
+        self,
+        table: Tensor,
+        weights: Sequence[Tensor],
+        biases: Sequence[Tensor],
+        class_weight: Tensor,
+        class_bias: Tensor,
+        chosen: Tensor,
+        dtype: torch.dtype,
+    ) -> Served:
+        """Store in `dtype` the projections of the `chosen` tokens."""
+        tokens, rows = len(table), len(chosen)
+        numbers = torch.arange(rows, device=table.device)
+        listed, slots = numbers, None
+        if rows < tokens:
+            listed = chosen
+            slots = table.new_full((tokens + 1,), _MISSING.value, dtype=torch.int32)
+            slots[listed], slots[-1] = numbers.int(), 0
 
-    no_keys, no_texts = order.new_empty(0), (None, None, 0, 0, 0)
-    packed = prepare(no_keys, weights, no_texts, bank, tile, table.dtype)
-    projections = table.new_empty(rows, row.size, dtype=dtype)
-    head = (torch.cat(list(biases)), class_weight, class_bias)
-    served = Served(projections, *head, tokens, model, slots, table, packed)
-    _fill(served, projections, listed, order.new_full((1,), rows, dtype=torch.int32))
-    return served if rows < tokens else served._replace(table=None, packed=None)
+        packed = self._pack(numbers.new_empty(0), weights, (None, None, 0, 0, 0))
+        projections = table.new_empty(rows, self._bank.row_size, dtype=dtype)
+        head = (torch.cat(list(biases)), class_weight, class_bias)
+        served = Served(projections, *head, tokens, slots, table, packed)
+        self._fill(served, projections, listed, numbers.new_full((1,), rows, dtype=torch.int32))
+        return served if rows < tokens else served._replace(table=None, packed=None)
 
+    def logits(self, served: Served, ids: Tensor, lengths: Tensor | None) -> Tensor:
+        bank, (batch, length) = self._bank, ids.shape
+        projections, tokens, classes = served.projections, served.tokens, served.class_bias.shape[0]
+        tabulated, slots, on_demand = projections.shape[0], None, None
+        id_programs = cdiv(batch * length, _ELEMENTS.value)
+        if served.slots is not None:
+            slots = served.slots.clone()
+            missing = ids.new_empty(min(batch * length, tokens - tabulated))
+            on_demand = projections.new_empty(missing.shape[0], bank.row_size)
+            self._claim(id_programs, slots, missing, ids, batch * length, tokens, tabulated)
+            self._fill(served, on_demand, missing, slots[-1:])
 
-def logits(served: Served, ids: Tensor, lengths: Tensor | None) -> Tensor:
-    batch, length = ids.shape
-    projections, tokens, classes = served.projections, served.tokens, served.class_bias.shape[0]
-    bank, _, row = _plan(*served.model)
-    tabulated, slots, on_demand = projections.shape[0], None, None
-    if served.slots is not None:
-        slots = served.slots.clone()
-        missing = ids.new_empty(min(batch * length, tokens - tabulated))
-        on_demand = projections.new_empty(missing.shape[0], row.size)
-        programs = cdiv(batch * length, _ELEMENTS.value)
-        launch(_claim, programs, slots, missing, ids, batch * length, tokens, tabulated)
-        _fill(served, on_demand, missing, slots[-1:])
+        features = ids.new_zeros(batch, bank.features, dtype=torch.int32)
+        texts = (ids, lengths, batch, length, tokens)
+        tensors = (features, projections, on_demand, slots, served.bias)
+        self._pool(pooling_programs(batch, length, bank), *tensors, *texts, tabulated)
 
-    features = ids.new_zeros(batch, bank.features, dtype=torch.int32)
-    texts = (ids, lengths, batch, length, tokens)
-    programs = batch * (max(length + bank.reach, 0) // _WINDOWS.value + 1) * bank.blocks
-    tensors = (features, projections, on_demand, slots, served.bias)
-    launch(_pool, programs, *tensors, *texts, tabulated, bank, row, num_warps=8)
-
-    result = served.class_bias.new_empty(batch, classes)
-    programs = cdiv(batch, _TEXTS.value) * cdiv(classes, _CLASSES.value)
-    programs = max(programs, cdiv(batch * length, _ELEMENTS.value))
-    arguments = (result, features, served.class_weight, served.class_bias, *texts)
-    launch(_classify, programs, *arguments, classes, bank.features, num_warps=8, **CHECKED)
-    return result
+        result = served.class_bias.new_empty(batch, classes)
+        programs = max(cdiv(batch, _TEXTS.value) * cdiv(classes, _CLASSES.value), id_programs)
+        self._classify(
+            programs, result, features, served.class_weight, served.class_bias, *texts, classes
+        )
+        return result

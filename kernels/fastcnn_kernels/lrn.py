@@ -9,16 +9,14 @@ as a tuple with one tensor for each channel, so either layout needs no exchange 
 # mypy: disable-error-code="assignment"
 
 from dataclasses import dataclass
-from functools import cache
 from math import gcd
-from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from fastcnn_kernels.arithmetic import narrow, power
-from fastcnn_kernels.runtime import INTERPRETED, cdiv, launch
+from fastcnn_kernels.runtime import INTERPRETED, Kernel, cdiv
 
 _THREADS = 2048 if INTERPRETED else 128  # the interpreter's time goes with the number of programs
 
@@ -263,34 +261,39 @@ def _backward(
             x_grad += P.channels
 
 
-@cache
-def _plan(channels: int, itemsize: int, channels_last: bool, *window: Any) -> Plan:
-    # Channels-last, a short run keeps a warp's loads within few cache lines.
-    run, vector = (8, gcd(channels, 16 // itemsize)) if channels_last else (16, 1)
-    return Plan(channels, run, vector, _THREADS, channels_last, *window)
+class Lrn:
+    """Both passes for inputs like `x`, at any batch size and length."""
 
+    def __init__(
+        self,
+        x: Tensor,
+        channels_last: bool,
+        pool: int,
+        normalise: bool,
+        before: int,
+        after: int,
+        beta: float,
+    ) -> None:
+        channels = x.shape[2 if channels_last else 1]
+        # Channels-last, a short run keeps a warp's loads within few cache lines.
+        run, vector = (8, gcd(channels, 16 // x.itemsize)) if channels_last else (16, 1)
+        window = (normalise, before, after, beta == 0.75)
+        self._plan = Plan(channels, run, vector, _THREADS, channels_last, pool, *window)
+        self._forward = Kernel(_forward, P=self._plan)
+        self._backward = Kernel(_backward, P=self._plan)
 
-def lrn(
-    result: Tensor,
-    grad: Tensor | None,
-    x: Tensor,
-    channels_last: bool,
-    pool: int,
-    normalise: bool,
-    before: int,
-    after: int,
-    alpha: float,
-    beta: float,
-    k: float,
-) -> None:
-    """Fill `result` with the output or, given `grad`, with the gradient for `x`.
+    def __call__(
+        self, result: Tensor, grad: Tensor | None, x: Tensor, alpha: float, beta: float, k: float
+    ) -> None:
+        """Fill `result` with the output or, given `grad`, with the gradient for `x`.
 
-    `alpha` multiplies a window's sum of squares, not their mean.
-    """
-    samples, length, channels = x.shape
-    if not channels_last:
-        length, channels = channels, length
-    plan = _plan(channels, x.itemsize, channels_last, pool, normalise, before, after, beta == 0.75)
-    count = samples * (length // max(pool, 1)) * cdiv(channels, plan.run)
-    kernel, tensors = (_forward, (result, x)) if grad is None else (_backward, (result, grad, x))
-    launch(kernel, cdiv(count, plan.threads), *tensors, length, count, alpha, beta, k, plan)
+        `alpha` multiplies a window's sum of squares, not their mean.
+        """
+        plan = self._plan
+        length = x.shape[1 if plan.channels_last else 2]
+        count = x.shape[0] * (length // max(plan.pool, 1)) * cdiv(plan.channels, plan.run)
+        programs = cdiv(count, plan.threads)
+        if grad is None:
+            self._forward(programs, result, x, length, count, alpha, beta, k)
+        else:
+            self._backward(programs, result, grad, x, length, count, alpha, beta, k)

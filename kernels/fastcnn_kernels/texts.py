@@ -2,8 +2,12 @@
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from fastcnn_kernels.runtime import INTERPRETED
+
+# The arguments that describe a batch: ids, lengths, batch size, length, and the table's rows.
+Texts = tuple[Tensor | None, Tensor | None, int, int, int]
 
 # Launch options of a kernel that calls `check_*`: assertions on, but not one for every addition.
 CHECKED = {"debug": True, "sanitize_overflow": False}

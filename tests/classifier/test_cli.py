@@ -9,9 +9,11 @@ import tracemalloc
 from pathlib import Path
 
 import pytest
+import torch
 
 import fastcnn
-from fastcnn.cli import demo, inputs, main
+from fastcnn.backends import cpu
+from fastcnn.cli import comparison, demo, inputs, main
 from fastcnn.pipeline import model as model_module
 from fastcnn.text import files
 from fastcnn.training import plots
@@ -255,7 +257,17 @@ def test_demo(run, monkeypatch):
     output = run("demo").out
     labels = re.findall(r"^  (\w+) +\d+%", output, re.MULTILINE)
     assert labels == ["sports", "finance", "food", "technology"]
-    assert len(re.findall(r"ms +[\d.]+x", output)) == 3
+    devices = 1 + torch.cuda.is_available()
+    assert len(re.findall(r"ms +[\d.]+x", output)) == 3 * devices
+    assert output.count("The results agree") == devices
+
+
+def test_demo_fails_on_wrong_gradients(monkeypatch, capsys):
+    backward = cpu.conv_pool_backward
+    monkeypatch.setattr(cpu, "conv_pool_backward", lambda *a: [2 * g for g in backward(*a)])
+    batches = list(torch.randint(9, (2, 4, 8)))
+    assert not comparison.compare((9, 4, 3), batches, torch.device("cpu"))
+    assert "DO NOT AGREE" in capsys.readouterr().out
 
 
 def test_every_setting_is_in_the_help_and_the_manual(run):

@@ -3,8 +3,8 @@
     python -m tests.gpu.ahead_of_time 90 [CASE ...]
 
 A case calls the real launchers on meta tensors, and Triton specialises as it would on the card.
-`scale` changes the batch and the length, which must compile nothing new. To cover another kernel,
-add a case to CASES.
+`scale` changes the batch and the length, which must compile nothing new on the same route. To
+cover another kernel, add a case to CASES.
 """
 
 import json
@@ -17,17 +17,17 @@ from unittest import mock
 
 import torch
 import triton
-from fastcnn_kernels import runtime
-from triton.backends.compiler import GPUTarget
-from triton.runtime.jit import JITFunction
+from fastcnn_kernels import routes, runtime
 
 from fastcnn.backends import gpu
 from fastcnn.backends import triton as backend
 from fastcnn.backends.adam import RowMarks, StepConstants
 from fastcnn.backends.interface import Network
+from tests.gpu.absent import pretend_gpu
+from tests.gpu.routes import taking
 
 FLOAT, HALF, BFLOAT = torch.float32, torch.float16, torch.bfloat16
-# Batches and lengths: ones, multiples of 16 or not, both backward routes, over 2^31 elements.
+# Batches and lengths: ones, multiples of 16 or not, over 2^31 elements.
 SCALES = [(128, 32), (1, 1), (50, 75), (16, 256), (3, 100_001), (40_000, 25_000)]
 BIG, SMALL = (300, (2, 3, 4), 256), (150, (3, 4, 5), 100)
 
@@ -41,7 +41,18 @@ def sliced(*shape):
     return empty(shape[0] + 1, *shape[1:], dtype=torch.int64)[1:]
 
 
-def conv_pool(model, stored, computed, scale, *, source="ids", conv1d=False, masked=False):
+def conv_pool(
+    model,
+    stored,
+    computed,
+    scale,
+    *,
+    source="ids",
+    conv1d=False,
+    masked=False,
+    route=routes.SCATTER,
+    backward=True,
+):
     dim, widths, filters = model
     shapes = [(filters, dim, k) if conv1d else (filters, 1, k, dim) for k in widths]
     weights = [empty(*shape, dtype=stored) for shape in shapes]
@@ -50,8 +61,14 @@ def conv_pool(model, stored, computed, scale, *, source="ids", conv1d=False, mas
     table = empty(*(scale if ids is None else [1000]), dim, dtype=stored)
     inputs = (ids, table, table if source == "two tables" else None, weights)
     lengths = sliced(scale[0]) if masked else None
-    outputs = backend.conv_pool_forward(*inputs, biases, lengths, padding, computed)
-    backend.conv_pool_backward(*outputs, *inputs, padding, -1, "dense", [True] * len(widths), True)
+    with (
+        taking(route, routes.DIRECT, routes.BY_POSITION),
+        mock.patch.object(routes, "SCRATCH_BYTES", 1 << 40),
+    ):
+        outputs = backend.conv_pool_forward(*inputs, biases, lengths, padding, computed)
+        if backward:
+            wanted = ("dense", [True] * len(widths), True)
+            backend.conv_pool_backward(*outputs, *inputs, padding, -1, *wanted)
 
 
 def exact_float32(scale):
@@ -82,14 +99,29 @@ def adam(width, scale):
     backend.adam_rows(table, table, table, sliced(scale[0]), empty(scale[0], width), marks, step)
 
 
+def misaligned(scale):
+    """Parameters that are views of one flat buffer, as sharded training makes them."""
+    with mock.patch(f"{__name__}.empty", lambda *shape, dtype=FLOAT: off_by_one(shape, dtype)):
+        conv_pool(BIG, FLOAT, FLOAT, scale)
+
+
+def off_by_one(shape, dtype):
+    return torch.empty(torch.Size(shape).numel() + 1, dtype=dtype, device="meta")[1:].view(shape)
+
+
 CASES = {
     "adam": partial(adam, 300),
     "tf32": partial(conv_pool, BIG, FLOAT, FLOAT),
+    "by-token": partial(conv_pool, SMALL, FLOAT, FLOAT, route=routes.BY_TOKEN),
+    "projected": partial(conv_pool, BIG, FLOAT, FLOAT, route=routes.PROJECTED),
     "exact-float32": exact_float32,
-    "autocast": partial(conv_pool, SMALL, FLOAT, BFLOAT, conv1d=True, masked=True),
-    "bfloat16": partial(conv_pool, BIG, BFLOAT, BFLOAT),
+    "autocast": partial(
+        conv_pool, SMALL, FLOAT, BFLOAT, conv1d=True, masked=True, route=routes.BY_POSITION
+    ),
+    "bfloat16": partial(conv_pool, BIG, BFLOAT, BFLOAT, route=routes.BY_POSITION),
     "float16-floats": partial(conv_pool, (96, (1, 3), 64), HALF, HALF, source="floats"),
     "two-tables": partial(conv_pool, SMALL, FLOAT, FLOAT, source="two tables"),
+    "misaligned": misaligned,
     "lrn-first": partial(lrn, FLOAT, False, 0),
     "lrn-last": partial(lrn, BFLOAT, True, 0),
     "lrn-pool": partial(lrn, FLOAT, True, 3),
@@ -99,44 +131,16 @@ CASES = {
 }
 
 
-def changes(argument):
-    """What another call could pass in this argument's place."""
-    if type(argument) is int:
-        return [1, 16, 17]
-    if type(argument) is tuple:
-        return [(*argument[:-1], last) for last in changes(argument[-1])]
-    if torch.is_tensor(argument):
-        aligned = empty(2, dtype=argument.dtype)
-        return [aligned, aligned[1:], empty(1, dtype=torch.int8), None]
-    return []
+def search_at_every_launch():
+    """A `Kernel` keeps its first compiled code. Have Triton confirm that it suits later calls."""
+    first = {}
 
+    def call(kernel, programs, *arguments):
+        if programs:
+            compiled = kernel.function[(1,)](*arguments, enable_fp_fusion=True, **kernel.named)
+            assert first.setdefault(kernel, compiled) is compiled, f"{compiled.name} is out of date"
 
-def check_variants(function, arguments):
-    """Calls that `runtime.launch` sends to one compiled kernel must be alike to Triton too."""
-    bind, seen = function.device_caches[0][-1], {}
-    for i, argument in enumerate(arguments):
-        for changed in [argument, *changes(argument)]:
-            call = (*arguments[:i], changed, *arguments[i + 1 :])
-            ours, theirs = tuple(runtime.variant(function, call)), bind(*call)[1]
-            assert seen.setdefault(ours, theirs) == theirs, f"{function}: {function.arg_names[i]}"
-
-
-def pretend_gpu(capability):
-    """Make launches compile for this capability and not run. Returns the kernels, as they come."""
-    driver = mock.Mock()
-    driver.get_current_device.return_value = driver.get_current_stream.return_value = 0
-    driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
-    triton.runtime.driver.set_active(driver)
-    kernels, run = {}, JITFunction.run
-
-    def compile_only(function, *arguments, warmup, **options):
-        kernel = run(function, *arguments, warmup=True, **options)
-        kernels[kernel.hash] = kernel
-        check_variants(function, arguments)
-        return mock.MagicMock()
-
-    JITFunction.run = compile_only
-    return kernels
+    runtime.Kernel.__call__ = call
 
 
 def describe(kernel):
@@ -168,14 +172,13 @@ def _bytes(instruction):
 
 def main(capability, *names):
     kernels = pretend_gpu(int(capability))
+    search_at_every_launch()
     for name in names or CASES:
         kernels.clear()
-        CASES[name](SCALES[0])
-        first = set(kernels)
-        for scale in SCALES[1:]:
+        for scale in SCALES:
             CASES[name](scale)
-        for key, kernel in kernels.items():
-            print(json.dumps({"case": name, **describe(kernel), "recompiled": key not in first}))
+        for kernel in kernels:
+            print(json.dumps({"case": name, **describe(kernel)}))
 
 
 if __name__ == "__main__":

@@ -8,12 +8,13 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from filelock import FileLock
 
 from fastcnn import backends
-from fastcnn.backends import cuda, gpu
+from fastcnn.backends import cuda, gpu, self_check
 
 ROOT = Path(__file__).parents[2]
 SOURCES, SHIM = ROOT / "csrc" / "cuda", Path(__file__).parent / "shim"
@@ -73,20 +74,34 @@ def _guard_interpreter(monkeypatch):
 
         monkeypatch.setattr(builder, name, checked)
 
+    def product_without_blas(a, b, total, *_):
+        sums = np.einsum("ik,kj->ij", a.data, b.data) + total.data
+        return interpreter.TensorHandle(sums, total.dtype.scalar)
+
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", run_noting_tensors)
     guard("create_masked_load", 0, 1)
     guard("create_masked_store", 0, 2)
     guard("create_atomic_rmw", 1, 3)
+    # As on a GPU, a row's sums must not depend on its place in the tile. With BLAS they can.
+    monkeypatch.setattr(builder, "create_dot", product_without_blas)
     # It spends a quarter of its time on overflow checks whose results it then ignores.
     monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
 
 
-def prepare(backend, device, monkeypatch):
-    """Set a GPU backend up for tests that expect the CPU's float32 precision."""
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def skip_self_checks(set_attribute):
+    for name in ("forward", "backward", "lrn", "frozen", "adam"):
+        set_attribute(self_check, name, lambda *_: None)
+
+
+def prepare(backend, device, monkeypatch, tf32=False, checked=False):
+    """Set a GPU backend up for a test. Emulated, it is too slow to check itself in each one."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", tf32)
+    monkeypatch.setattr(gpu, "known", {})
+    if device == "cpu" and not checked:
+        skip_self_checks(monkeypatch.setattr)
     if (backend, device) == ("cuda", "cpu"):
         _run_cuda_on_host(monkeypatch)
-    elif device == "cpu":
+    elif (backend, device) == ("triton", "cpu"):
         _guard_interpreter(monkeypatch)
     if reason := backends.get(backend).why_not(device, torch.float32):
         pytest.skip(reason)

@@ -12,7 +12,10 @@ from filelock import FileLock
 
 import fastcnn
 from fastcnn import backends, functional, reference
+from fastcnn.backends import guarded
+from fastcnn.cli import main
 from tests.gpu.graphs import capture
+from tests.gpu.routes import ALL, taking
 from tests.ops.harness import assert_identical, make_case
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -26,8 +29,10 @@ FULL_SIZE = {
 
 
 def test_triton_is_the_first_choice():
-    expected = "triton" if torch.cuda.get_device_capability() >= (8, 0) else "cuda"
-    assert backends.choose("cuda", torch.float32) == expected
+    assert backends.choose("cuda", torch.float32) == backends.GUARDED
+    if torch.cuda.get_device_capability() >= (8, 0):
+        make_case().run(functional, "cuda")
+        assert guarded._usable("triton", True) and not guarded.dropped
 
 
 @pytest.mark.parametrize("precision", ["exact", "tf32", "autocast"])
@@ -41,6 +46,33 @@ def test_full_size_is_exact_every_time(gpu_target, shape, precision):
     for _ in range(5):
         with torch.autocast("cuda", torch.float16, enabled=precision == "autocast"):
             assert_identical(case.run(functional, "cuda"), expected)  # sums stay below 2,048
+
+
+@pytest.mark.parametrize("route", ALL)
+def test_each_route_is_exact_at_full_size(triton_target, route):
+    case = make_case(*FULL_SIZE["titles"], padding_idx=0)
+    case.ids[::2, 9:] = 0
+    expected = case.run(reference, "cpu", torch.float32)
+    with taking(route):
+        for _ in range(5):
+            assert_identical(case.run(functional, "cuda"), expected)
+
+
+@pytest.mark.parametrize("route", ALL)
+@pytest.mark.parametrize("rows", [70, 5000])
+def test_cudnn_deterministic_repeats_at_full_size(gpu_target, monkeypatch, route, rows):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    case = make_case(512, 32, rows, 300, (2, 3, 4), (256,) * 3, draw=torch.randn)
+    with taking(route):
+        first = case.run(functional, "cuda")
+        for _ in range(5):
+            assert_identical(case.run(functional, "cuda"), first)
+
+
+def test_demo_checks_and_times_the_gpu(capsys):
+    main(["demo"])
+    report = capsys.readouterr().out.partition(torch.cuda.get_device_name())[2]
+    assert "The results agree" in report
 
 
 def text_cnn(**options):

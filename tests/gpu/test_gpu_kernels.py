@@ -59,9 +59,6 @@ def test_half_table_gets_a_dense_gradient_without_its_pad_row(gpu_target, dtype)
 
 
 def test_tf32_follows_pytorchs_setting_and_rounds_to_nearest(gpu_target, tf32):
-    def rounded(x):
-        return ((x.view(torch.int32) + 0x1000) & -0x2000).view(torch.float32)
-
     def error(precise):
         actual = case.to(gpu_target.device).forward(functional).cpu()
         return (actual - precise.to("cpu", torch.float64).forward(reference)).abs().max()
@@ -69,7 +66,7 @@ def test_tf32_follows_pytorchs_setting_and_rounds_to_nearest(gpu_target, tf32):
     if gpu_target.device == "cuda" and torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("this GPU has no TF32")
     case = make_case(dim=40, draw=torch.randn)
-    in_tf32 = replace(case, table=rounded(case.table), weights=list(map(rounded, case.weights)))
+    in_tf32 = case.in_tf32()
     assert error(in_tf32) < 1e-4 < error(case)
     torch.backends.cudnn.allow_tf32 = False
     assert error(case) < 1e-4 < error(in_tf32)
@@ -90,7 +87,7 @@ def test_table_of_more_than_2_to_the_31_elements(gpu_target):
 
 def test_a_batch_past_the_limit_is_refused_at_once():
     with pytest.raises(ValueError, match="not 32,768 x 32,768"):
-        gpu.check_size(torch.zeros(1).expand(2**15, 2**15), (10, 4))
+        gpu.check_size(2**15, 2**15, 10)
 
 
 def run_on_bad_input(backend, device, fault):
@@ -167,4 +164,5 @@ def test_without_triton_the_next_backend_runs_and_says_why(monkeypatch, cuda_rea
     monkeypatch.setattr(triton, "_launch_failure", triton._launch_failure.__wrapped__)
     monkeypatch.setattr(backends.get("cuda"), "why_not", lambda *_: cuda_reason)
     with pytest.warns(RuntimeWarning, match=f"{used}.*Failed to find.*needs a C compiler"):
-        assert backends._best.__wrapped__("cuda", torch.float32) == used
+        chosen = backends._best.__wrapped__("cuda", torch.float32)
+    assert chosen == (backends.GUARDED if used == "cuda" else used)

@@ -45,6 +45,11 @@ class Case:
 
         return replace(self, **move(vars(self)))
 
+    def in_tf32(self):
+        """With the operands rounded as tensor cores round them."""
+        table, grad, *weights = map(round_to_tf32, (self.table, self.grad, *self.weights))
+        return replace(self, table=table, grad=grad, weights=weights)
+
     def forward(self, ops):
         if self.ids is None:
             return ops.conv_pool(self.table, self.weights, self.biases, **self.options)
@@ -90,6 +95,10 @@ def make_case(
         draw(batch, sum(filters)),
         options,
     )
+
+
+def round_to_tf32(x):
+    return ((x.view(torch.int32) + 0x1000) & -0x2000).view(torch.float32)
 
 
 def assert_identical(actual, expected):

@@ -10,7 +10,7 @@ from tests.ops.harness import assert_identical, poisoned_outputs, small_integers
 
 def with_gradients(scores, leaves):
     generator = torch.Generator().manual_seed(1)
-    upstream = torch.randint(-3, 3, scores.shape, generator=generator).relu().float()
+    upstream = torch.randint(-3, 3, scores.shape, generator=generator).relu().to(scores)
     return [scores, *torch.autograd.grad(scores, leaves, upstream)]
 
 

@@ -115,6 +115,8 @@ def test_error_is_at_most_twice_pytorchs(target, dtype, floats):
     case = case.to("cpu", dtype)
     truth = case.run(reference, dtype=torch.float64)
     theirs = case.run(reference, target.device)
+    if target.tf32 and dtype == torch.float32:  # cuDNN may decline TF32, and the CPU has none
+        theirs = case.in_tf32().run(reference)
     assert_as_accurate(case.run(functional, target.device), theirs, truth)
 
 

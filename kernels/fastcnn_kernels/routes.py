@@ -1,0 +1,90 @@
+"""The choice among ways to the same result, by counting their work. It does not need Triton.
+
+Work is counted in TF32 multiply-adds. The prices come from an H100's rated throughputs, and no GPU
+has timed them. bench/test_gpu.py times each choice against the others.
+"""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import NamedTuple
+
+DIRECT = "direct"  # forward: multiply the rows of each window
+SCATTER = "scatter"  # backward: add each winner's weights to the rows that it read
+BY_POSITION = "by position"  # backward: one product, with a row for each position
+BY_TOKEN = "by token"  # backward: one product, with a row for each token of the table
+PROJECTED = "projected"  # both ways: every product has a row for each token
+ONE_HOT = "one-hot"  # the character net's first layer, as a convolution of one-hot vectors
+GATHERED = "gathered"  # that layer as a sum of one column of weights for each tap
+
+SCRATCH_BYTES = 256 << 20  # the most that a route may hold in rows of projections
+
+_MEMORY = 300  # moving one float32 to or from memory
+_CACHED = 128  # loading one from the L2 cache
+_ATOMIC = 192  # adding to one atomically
+_LAUNCH = 2.5e9  # ten microseconds of the host, which everyday batches wait for
+_LIBRARY_CALL = 3 * _LAUNCH
+
+
+def multiply_add(itemsize: int, tf32: bool) -> float:
+    """The price of one, for operands of this size."""
+    return 0.5 if itemsize == 2 else 1 if tf32 else 8
+
+
+class Work(NamedTuple):
+    """The routes that a call can take, with their prices for one tap of one filter."""
+
+    dim: int
+    taps: int  # of all filters together
+    itemsize: int  # of the type to multiply in
+    tf32: bool
+
+    def forward(self, positions: int, tokens: int) -> dict[str, float]:
+        """`tokens` is the table's rows, or 0 for a float input."""
+        dim, taps, itemsize, tf32 = self
+        # A tile of 128 by 128 loads one element for every 64 multiply-adds.
+        prices = {DIRECT: positions * dim * (multiply_add(itemsize, tf32) + _CACHED / 64)}
+        if tokens and tokens * taps * 4 <= SCRATCH_BYTES:
+            product = tokens * (dim * multiply_add(4, tf32) + _MEMORY)
+            prices[PROJECTED] = product + positions * _CACHED + _LIBRARY_CALL / taps
+        return prices
+
+    def backward(
+        self, batch: int, length: int, tokens: int, filters: bool, inputs: bool, ordered: bool
+    ) -> dict[str, float]:
+        """For the gradients of the `filters`, the `inputs` or both. `ordered` rules atomics out.
+
+        `tokens` is the table's rows, or 0 where the inputs' gradient has a row for each position.
+        """
+        dim, taps, itemsize, tf32 = self
+        launch, library = _LAUNCH / taps, _LIBRARY_CALL / taps
+        # Dropout and the L1 cache spare about half of the winners' rows.
+        gather = batch * dim * _CACHED / 2 if filters else 0
+        prices = {}
+        if not (ordered and inputs):
+            prices[SCATTER] = gather + (batch * dim * _ATOMIC if inputs else 0)
+        if inputs:
+            row = dim * multiply_add(itemsize, tf32) + 2 * _MEMORY * itemsize / 4
+            launches = 1 if not tokens else 13 if ordered else 3  # ordered sums need a sort
+            prices[BY_POSITION] = gather + batch * length * row + launches * launch + library
+        if tokens and tokens * taps * 4 <= SCRATCH_BYTES:
+            spreading = tokens * _MEMORY + launch
+            product = tokens * (dim * multiply_add(4, tf32) + _MEMORY) + library
+            if inputs:
+                prices[BY_TOKEN] = gather + spreading + product
+            if filters:
+                prices[PROJECTED] = spreading + (2 if inputs else 1) * product + 3 * launch
+        return prices
+
+
+def cheapest(prices: dict[str, float]) -> str:
+    return min(prices, key=prices.__getitem__)
+
+
+def chooser(prices_for: Callable[..., dict[str, float]]) -> Callable[..., str]:
+    """A function from a batch's sizes to its cheapest route, which remembers recent answers."""
+    return lru_cache(maxsize=1024)(lambda *sizes: cheapest(prices_for(*sizes)))
+
+
+def first_layer(symbols: int, itemsize: int, tf32: bool) -> dict[str, float]:
+    """The character net's, for one tap of one filter at one position."""
+    return {ONE_HOT: symbols * multiply_add(itemsize, tf32), GATHERED: _MEMORY}
