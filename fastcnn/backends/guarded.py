@@ -5,6 +5,7 @@ rest of the process with one warning. This happens inside each primitive, so tha
 backward pass and a compiled model too.
 """
 
+import re
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -49,9 +50,15 @@ def _first_that_works(call: Callable[..., Any], tensor_at: int, *arguments: Any)
     raise next(iter(failures.values()))  # they all failed, so the input is to blame
 
 
+def _may_pass(error: Exception) -> bool:
+    """A graph being captured, or a library short of memory, says nothing against a backend."""
+    return isinstance(error, CannotCheck) or bool(
+        re.search("out of memory|ALLOC_FAILED", str(error))
+    )
+
+
 def _report(failures: dict[str, Exception], used: str) -> None:
-    # An unchecked kernel stays out of a captured graph, but is not known to be bad.
-    dropped.update(name for name, error in failures.items() if not isinstance(error, CannotCheck))
+    dropped.update(name for name, error in failures.items() if not _may_pass(error))
     reasons = "; ".join(f"{name}: {_last_line(error)}" for name, error in failures.items())
     backends.warn_of_fallback(backends.REFERENCE if used == _PLAIN else used, reasons)
 

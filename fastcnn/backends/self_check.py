@@ -167,7 +167,7 @@ def lrn(
     beta: float,
 ) -> None:
     with _checking(x) as sample:
-        length = LENGTH * max(pool, 1) + pool // 2
+        length = max(LENGTH, 2 * pool) + pool // 2
         shape = (2, length, x.shape[2]) if channels_last else (2, x.shape[1], length)
         # At the usual alpha, a kernel that did nothing would pass. Only beta 0.75 has its own code.
         constants = (0.3 * size, 0.75 if beta == 0.75 else 0.6, 1.0)

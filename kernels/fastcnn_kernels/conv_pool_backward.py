@@ -140,7 +140,11 @@ class Backward:
             spread, bias_sums = spread[:-1], spread[-1]
             self._sum_by_token(route, spread, bias_sums, (*winners[:-1], -1))
             # Zero times an unused row must be zero, whatever that row holds.
-            vectors = products.float32_vectors(table, static_table).nan_to_num(0, 0, 0)
+            assert ids is not None
+            unused = ids.new_ones(shape[0], 1, dtype=torch.bool).index_fill_(
+                0, ids.flatten(), False
+            )
+            vectors = products.float32_vectors(table, static_table).masked_fill(unused, 0)
             sums = products.column_products(spread, vectors, self._tf32)
             self._unpack(self._programs, targets, bias_grad, transposed, weights, sums, bias_sums)
             if padding_idx >= 0:

@@ -72,7 +72,7 @@ class Work(NamedTuple):
             if inputs:
                 prices[BY_TOKEN] = gather + spreading + product
             if filters:
-                prices[PROJECTED] = spreading + (2 if inputs else 1) * product + 3 * launch
+                prices[PROJECTED] = spreading + (2 if inputs else 1) * product + 5 * launch
         return prices
 
 

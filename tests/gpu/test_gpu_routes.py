@@ -72,6 +72,16 @@ def test_an_unused_row_of_nan_reaches_nothing(triton_target, route):
     assert_exact_on(route, case, triton_target)
 
 
+@each_route
+def test_a_winning_row_of_infinity_reaches_the_filters_gradient(triton_target, route):
+    table = torch.tensor([[1.0], [float("inf")]], device=triton_target.device)
+    weight = torch.ones(1, 1, 1, device=table.device, requires_grad=True)
+    with taking(route):
+        ids = torch.tensor([[0, 1]], device=table.device)
+        functional.embed_conv_pool(ids, table.requires_grad_(), [weight]).sum().backward()
+    assert not weight.grad.isfinite().any()
+
+
 @pytest.mark.parametrize("frozen", ["table", "weight"])
 def test_projected_route_with_a_frozen_tensor(triton_target, frozen):
     case = make_case().to(triton_target.device)
@@ -99,11 +109,11 @@ def test_library_products_follow_the_convolutions_precision(triton_target, reque
     before = torch.backends.cuda.matmul.fp32_precision
     request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "fp32_precision", before))
     torch.backends.cuda.matmul.fp32_precision = "tf32" if cublas_tf32 else "ieee"
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        case = make_case()
-        with taking(routes.PROJECTED):
-            ours = case.run(functional, triton_target.device)
-    assert_identical(ours, case.run(reference))
+    case = make_case()
+    assert_exact_on(routes.PROJECTED, case, triton_target)  # the first use's check convolves too
+    profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
+    with profile, taking(routes.PROJECTED):
+        case.run(functional, triton_target.device)
     convolved = any("convolution" in event.name for event in profile.events())
     assert convolved != cublas_tf32
 

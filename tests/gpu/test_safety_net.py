@@ -222,3 +222,13 @@ def test_bad_input_and_lack_of_memory_are_not_blamed_on_the_backend(monkeypatch)
     with pytest.raises(torch.OutOfMemoryError):
         make_case().forward(functional)
     assert not guarded.dropped
+
+
+def test_a_library_short_of_memory_costs_only_that_call(monkeypatch):
+    def no_handle(*_):
+        raise RuntimeError("cuDNN error: CUDNN_STATUS_ALLOC_FAILED")
+
+    monkeypatch.setattr("fastcnn_kernels.products.row_products", no_handle)
+    with pytest.warns(RuntimeWarning, match="ALLOC_FAILED"):
+        conv_pool(routes.BY_TOKEN)
+    assert not guarded.dropped
