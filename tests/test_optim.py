@@ -384,3 +384,22 @@ def test_capture_is_refused_unless_capturable(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     with pytest.raises(RuntimeError, match="capturable=True"):
         twins.run(1)
+
+
+@pytest.mark.parametrize("event", ["saved later", "step reset"])
+def test_state_shared_with_a_state_dict_behaves_as_pytorchs(small_tables_by_rows, tmp_path, event):
+    found = []
+    for kind in (fastcnn.optim.Adam, torch.optim.Adam):
+        table = torch.nn.Parameter(torch.ones(80, 4))
+        optimizer = kind([table], lr=0.1)
+        for step in range(6):
+            grad = torch.zeros(80, 4).index_fill_(0, torch.tensor([13 * step]), 1.0)
+            table.grad = grad if kind is torch.optim.Adam else grad.to_sparse(1)
+            optimizer.step()
+            if step == 1:
+                state = optimizer.state_dict()
+                if event == "step reset":
+                    optimizer.state[table]["step"].zero_()
+        torch.save(state, tmp_path / "state.pt")
+        found.append([table.detach(), dict(torch.load(tmp_path / "state.pt")["state"][0])])
+    torch.testing.assert_close(*found)

@@ -32,9 +32,11 @@ class RowMarks(NamedTuple):
     peaks: Tensor
 
     @classmethod
-    def create(cls, rows: int, device: torch.device, steps: int) -> "RowMarks":
-        """Marks for moments that are current after `steps`. If any, all rows may be moving."""
-        level = math.inf if steps else -math.inf
+    def create(
+        cls, rows: int, device: torch.device, steps: int, moving: bool = False
+    ) -> "RowMarks":
+        """Marks for moments that are current after `steps`, with all rows at rest or `moving`."""
+        level = math.inf if moving else -math.inf
         levels = torch.full((rows,), level, dtype=torch.float64, device=device)
         stamps = levels.new_tensor([0, 0, steps]).repeat(rows, 1)
         slots = torch.full((rows,), NO_SLOT, dtype=torch.int32, device=device)

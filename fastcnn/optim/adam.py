@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 from fastcnn.backends import pages
-from fastcnn.optim.rows import step_rows, suits_rows, update_idle_moments
+from fastcnn.optim.rows import shared_state, step_rows, suits_rows, update_idle_moments
 
 _FUSED_DEVICES = ("cpu", "cuda")
 _GROUP_OPTIONS = (
@@ -45,7 +45,12 @@ class Adam(torch.optim.Adam):
     def state_dict(self) -> dict[str, Any]:
         for state in self.state.values():
             update_idle_moments(state)
-        return super().state_dict()
+        saved = super().state_dict()
+        shared = {id(state): shared_state(param, state) for param, state in self.state.items()}
+        saved["state"] = {
+            key: shared.get(id(state), state) for key, state in saved["state"].items()
+        }
+        return saved
 
     @torch._disable_dynamo  # as torch.compiler.disable, which would import Dynamo with fastcnn
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

@@ -1,6 +1,7 @@
 """Adam for a table with a sparse gradient. `docs/optimizer.md` derives the method."""
 
 import math
+from collections import OrderedDict
 from typing import Any
 
 import numpy as np
@@ -71,6 +72,35 @@ def update_idle_moments(state: dict[str, Any]) -> None:
             moment.mul_(decay[: len(moment)].view(-1, *[1] * (moment.dim() - 1)))
 
 
+class CurrentState(dict[str, Any]):
+    """A table's entry in a state dict.
+
+    As in PyTorch, it shares the optimizer's tensors and so follows later steps. Idle rows' moments
+    are brought up to date whenever it is read or saved.
+    """
+
+    def __init__(self, live: dict[str, Any]) -> None:
+        update_idle_moments(live)
+        super().__init__(live)
+        self._live = live
+
+    def __getitem__(self, name: str) -> Any:
+        update_idle_moments(self._live)
+        return super().__getitem__(name)
+
+    def items(self) -> Any:
+        update_idle_moments(self._live)
+        return super().items()
+
+    def __reduce__(self) -> Any:
+        return OrderedDict, (), None, None, iter(self.items())  # which torch.load accepts
+
+
+def shared_state(param: Tensor, state: dict[str, Any]) -> dict[str, Any]:
+    """What `state_dict` hands out for a parameter."""
+    return CurrentState(state) if param.numel() >= SMALLEST_TABLE else state
+
+
 class _IdleRows:
     """The marks of one table's rows, and the running sums of logarithms that they refer to."""
 
@@ -78,7 +108,7 @@ class _IdleRows:
         self.made_for: tuple[Any, ...] = ()
         # Also kept on the host, as reading a GPU's count would wait for it.
         self.steps = int(state.get("step", 0))
-        self.marks = RowMarks.create(len(param), param.device, self.steps)
+        self.marks = RowMarks.create(len(param), param.device, self.steps, moving=bool(state))
         if not state:
             state["step"] = param.new_zeros(())
             state["exp_avg"], state["exp_avg_sq"] = pages.lazy_zeros(param), pages.lazy_zeros(param)
