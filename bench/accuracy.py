@@ -16,8 +16,9 @@ from pathlib import Path
 
 from bench import results
 from bench.workloads import DATA
-from fastcnn.text.dataset import find_files, read_training_file
-from fastcnn.text.layout import ReadOptions
+from fastcnn.datafiles.dataset import read_training_file
+from fastcnn.datafiles.folders import find_files
+from fastcnn.datafiles.layout import ReadOptions
 
 DEFAULT_SETS = ["thucnews_titles", "cnews", "ag_news", "dbpedia_sample", "trec", "sst2"]
 LATIN_1 = {"mr", "subj", "trec"}

@@ -11,7 +11,7 @@ import torch
 import fastcnn
 from bench.timing import rotate
 from bench.workloads import DATA
-from fastcnn.text.dataset import read_training_file
+from fastcnn.datafiles.dataset import read_training_file
 from fastcnn.text.tokenizer import Tokenizer
 
 fasttext = pytest.importorskip("fasttext")

@@ -23,10 +23,10 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import fastcnn
+from fastcnn.datafiles.layout import ReadOptions
+from fastcnn.datafiles.reader import Reader
 from fastcnn.text.alphabet import CharEncoder
-from fastcnn.text.layout import ReadOptions
 from fastcnn.text.pinyin import PinyinStyle
-from fastcnn.text.reader import Reader
 from fastcnn.training.characters import augment, make_optimizers
 
 VARIANTS: dict[str, dict[str, Any]] = {

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from fastcnn.datafiles.lines import StrPath
 from fastcnn.pipeline import storage
 from fastcnn.pipeline.device import choose_device
 from fastcnn.pipeline.explain import Explanation, explain
 from fastcnn.pipeline.export import export_onnx
 from fastcnn.pipeline.labels import INDICATOR, SETS, Label, as_list
 from fastcnn.pipeline.model import Model, worker_count
-from fastcnn.text.files import StrPath
 from fastcnn.text.segmenters import Cut
 from fastcnn.training.cluster import Cluster
 from fastcnn.training.examples import read_examples
@@ -120,11 +120,13 @@ class Classifier:
     def evaluate(self, texts: Iterable[str], labels: Any, report: Report | None = None) -> Report:
         """Accuracy, F1 and the rest. Pass the last `report` to add a further batch to it."""
         known = self.fitted.labels
-        examples, _, _ = read_examples(texts, labels, known.form)
-        report = report or Report(known)
-        predicted = (row for logits in self._logits(examples.texts) for row in known.decide(logits))
-        report.add(examples.labels, predicted)
-        return report
+        examples, _, _ = read_examples(texts, labels, known)
+        total = report or Report(known)
+        batches = self.fitted.logits(examples.texts, self.workers, total.add_cut_texts)
+        total.add(examples.labels, (row for logits in batches for row in known.decide(logits)))
+        if report is None:  # a further batch may well hold only new labels
+            total.check_labels()
+        return total
 
     def score(self, texts: Iterable[str], labels: Any) -> float:
         """The share of texts whose labels are all right."""
@@ -191,7 +193,7 @@ def load(
     """Open a saved model. `tokenizer` is needed only if the model was trained with a function."""
     model = storage.load(folder, tokenizer)
     model.device = choose_device(device)
-    model.network.to(model.device)
+    model.module.to(model.device)
     settings = {name: value for name, value in model.settings.items() if name in SETTINGS}
     if (text := getattr(model.encoder, "tokenizer", None)) is not None:
         settings |= {"stop_words": text.stop_words, "user_dictionary": text.dictionary}

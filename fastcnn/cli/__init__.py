@@ -15,6 +15,8 @@ import torch
 import fastcnn
 from fastcnn.cli import demo, evaluate, explain, export, info, predict, train
 from fastcnn.cli.output import say
+from fastcnn.datafiles.questions import Unclear
+from fastcnn.training.metrics import printable
 
 _COMMANDS = (train, evaluate, predict, explain, export, info, demo)
 
@@ -43,6 +45,8 @@ def _message(error: BaseException) -> str | None:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate" in str(error):
         return "out of memory; use a smaller model, batch or vocabulary"
+    if isinstance(error, Unclear):  # which shows the file's columns
+        return "\n".join(map(printable, str(error).split("\n")))
     if isinstance(error, ValueError | OSError | ImportError):
         return " ".join(str(error).split())
     return None

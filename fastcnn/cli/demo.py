@@ -11,7 +11,7 @@ import fastcnn
 from fastcnn import backends
 from fastcnn.classifier import Classifier
 from fastcnn.cli.comparison import compare
-from fastcnn.text.dataset import read_training_file
+from fastcnn.datafiles.dataset import read_training_file
 from fastcnn.text.tokenizer import Tokenizer
 from fastcnn.text.vocabulary import Corpus
 from fastcnn.training.presets import PRESETS

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from fastcnn.cli import inputs, options, output
-from fastcnn.text.dataset import file_for
+from fastcnn.datafiles.folders import file_for
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,8 +22,10 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.plots:
         from fastcnn.training import plots  # first, so that a missing matplotlib fails at once
     classifier, path = options.load_model(arguments), arguments.data
-    if Path(path).is_dir() and (path := file_for("test", path)) is None:
-        raise ValueError(f"{arguments.data} has no test file; name the file instead")
+    if Path(path).is_dir():
+        path = file_for("test", path) or path  # or else a folder or file for each class
+        if path == arguments.data and file_for("train", path):
+            raise ValueError(f"{path} has no test file; name the file instead")
     source, names = classifier.fitted.source, inputs.labels_by_name(classifier)
     reader = source.reader(path, options.read_options(arguments), names)
     output.say(str(reader))

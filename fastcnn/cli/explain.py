@@ -36,8 +36,9 @@ def describe(text: str, explanation: Explanation, top: int) -> str:
 def run(arguments: argparse.Namespace) -> None:
     classifier = options.load_model(arguments)
     label = inputs.labels_by_name(classifier).get(arguments.label, arguments.label)
-    for texts in inputs.input_batches(arguments, classifier):
-        for text in texts:
+    _, batches = inputs.input_batches(arguments, classifier)
+    for batch in batches:
+        for text in batch.texts:
             (explanation,) = classifier.explain([text], label)
             if arguments.json:
                 record = {"text": text, **dataclasses.asdict(explanation)}

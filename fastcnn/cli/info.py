@@ -10,9 +10,10 @@ import fastcnn
 from fastcnn import backends
 from fastcnn.text.lexicon import extension_failure
 
-_PACKAGES = ("triton", "numpy", "jieba", "pypinyin", "safetensors")
+_PACKAGES = ("triton", "numpy", "jieba", "pypinyin", "python-calamine", "safetensors")
 _EXTRAS = {
     "onnx": "onnxscript",
+    "parquet": "pyarrow",
     "plot": "matplotlib",
     "rjieba": "rjieba",
     "tensorboard": "tensorboard",
@@ -43,4 +44,4 @@ def run(arguments: argparse.Namespace) -> None:
         },
     }
     for title, entries in sections.items():
-        print(title, *(f"  {name:<13} {value}" for name, value in entries.items()), sep="\n")
+        print(title, *(f"  {name:<15} {value}" for name, value in entries.items()), sep="\n")

@@ -1,27 +1,40 @@
 """Feeding a model from a file or a pipe, a bounded chunk at a time."""
 
 import argparse
-import os
-from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from fastcnn.classifier import Classifier
 from fastcnn.cli.options import read_options
 from fastcnn.cli.output import say
+from fastcnn.datafiles.columns import Column
+from fastcnn.datafiles.lines import STDIN
+from fastcnn.datafiles.questions import selected
+from fastcnn.datafiles.reader import Reader, Row
+from fastcnn.datafiles.texts import open_data_file, plain_lines
 from fastcnn.pipeline.labels import Label
-from fastcnn.text.files import STDIN, StrPath, data_suffix, line_batches
-from fastcnn.text.layout import Layout, ReadOptions
-from fastcnn.text.reader import NoLayout, Row
+from fastcnn.text.composition import compose
 from fastcnn.training.metrics import Report
 
 _ROWS_PER_CHUNK = 8192
 _CHARACTERS_PER_CHUNK = 1 << 22
-_TELLING_ROWS = 5  # fewer lines may start with a label's name by chance
+
+
+class Batch(NamedTuple):
+    texts: list[str]
+    kept: Sequence[tuple[Any, ...]] = ()  # for each text, its values in the kept columns
 
 
 def labels_by_name(classifier: Classifier) -> dict[str, Label]:
     """Files and options spell labels as text, but a model fitted in Python may have numbers."""
-    return {str(label): label for label in classifier.fitted.labels.classes}
+    labels = classifier.fitted.labels.classes
+    names = {compose(str(label)): label for label in labels}
+    return (
+        names
+        | {str(label).lower(): label for label in labels if isinstance(label, bool)}
+        | {str(label): label for label in labels}
+    )
 
 
 def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
@@ -46,53 +59,59 @@ def evaluate_rows(classifier: Classifier, rows: Iterable[Row]) -> Report:
             for _, _, found in chunk
         ]
         classifier.evaluate([row.text for row in chunk], labels, report)
+    report.check_labels()
     return report
 
 
-def input_batches(arguments: argparse.Namespace, classifier: Classifier) -> Iterable[list[str]]:
-    """The texts to label. Each line is one, unless the file is, or is said to be, a data file."""
-    path, options = arguments.file, read_options(arguments)
+def input_batches(
+    arguments: argparse.Namespace,
+    classifier: Classifier,
+    keep: Sequence[str] = (),
+    keep_all: bool = False,
+) -> tuple[list[str], Iterable[Batch]]:
+    """The names of the kept columns, and the texts."""
+    path, options, keeps = arguments.file, read_options(arguments), bool(keep) or keep_all
+    if arguments.text and path != STDIN:
+        raise ValueError("give either FILE or --text, not both")
+    expected = classifier.fitted.source.expected(labels_by_name(classifier), needs_labels=False)
+    reader = None if arguments.text else open_data_file(path, options, expected, must=keeps)
+    if reader is not None:
+        say(str(reader))
+        names = reader.layout.columns
+        if not keep_all:
+            columns = selected([Column(name, ()) for name in names], keep, "--keep")
+            names = list(dict.fromkeys(column.name for column in columns))
+        if reader.layout.text_columns == ["text"]:
+            names = [name for name in names if name != "text"]  # the output has it already
+        return names, _table_batches(reader, names, keep_all)
+    if keeps:
+        raise ValueError("--keep needs a data file, but the input is plain texts")
     if arguments.text:
-        if path != STDIN:
-            raise ValueError("give either FILE or --text, not both")
-        return [arguments.text]
-    if (rows := _data_rows(path, options, classifier)) is not None:
-        return ([row.text for row in chunk] for chunk in _chunks(rows))
-    batches = line_batches(path, options.encoding)
-    first = next(batches, [])  # an unreadable file fails before any output
-    return (
-        lines[start : start + _ROWS_PER_CHUNK]
-        for lines in chain([first], batches)
+        return [], [Batch(arguments.text)]
+    parts = (
+        Batch(lines[start : start + _ROWS_PER_CHUNK])
+        for lines in plain_lines(path, options)
         for start in range(0, len(lines), _ROWS_PER_CHUNK)
     )
+    return [], parts
 
 
-def _data_rows(path: StrPath, options: ReadOptions, classifier: Classifier) -> Iterable[Row] | None:
-    """The rows of a data file, or None for plain lines."""
-    is_declared = options != ReadOptions(options.encoding)
-    is_data = is_declared or data_suffix(path) in (".csv", ".tsv", ".jsonl", ".ndjson")
-    # Looking into a pipe would use its lines up, and would wait for more of them.
-    if options.format == "lines" or not (is_data or (path != STDIN and os.path.isfile(path))):
-        return None
-    source = classifier.fitted.source
-    try:
-        reader = source.reader(path, options, labels_by_name(classifier), needs_labels=False)
-        rows = iter(reader)
-        first = list(islice(rows, _TELLING_ROWS))
-    except ValueError as error:
-        if is_data and not isinstance(error, NoLayout):
-            raise
-        return None
-    if not is_data and not _is_telling(reader.layout, len(first), source.layout):
-        return None
-    say(str(reader))
-    return chain(first, rows)
-
-
-def _is_telling(layout: Layout, rows: int, trained_on: Layout | None) -> bool:
-    """Whether the layout found is more than a coincidence in plain lines."""
-    if layout.format == "jsonl":
-        return True
-    is_rare_in_prose = layout.format == "fasttext" or layout.delimiter == "\t"
-    is_likely = is_rare_in_prose or layout == trained_on or rows >= _TELLING_ROWS
-    return bool(layout.label_columns) and is_likely
+def _table_batches(reader: Reader, names: list[str], keep_all: bool) -> Iterator[Batch]:
+    texts: list[str] = []
+    kept: list[tuple[Any, ...]] = []
+    size = 0
+    for block, more, _ in reader.blocks():
+        if keep_all and (
+            late := [name for name in block.columns if name not in reader.layout.columns]
+        ):
+            warnings.warn(
+                f"--keep-all leaves out {', '.join(late)}, which the first rows lack", stacklevel=1
+            )
+        texts += more
+        kept += zip(*map(block.column, names), strict=True)
+        size += sum(map(len, more))
+        if len(texts) >= _ROWS_PER_CHUNK or size >= _CHARACTERS_PER_CHUNK:
+            yield Batch(texts, kept)
+            texts, kept, size = [], [], 0
+    if texts:
+        yield Batch(texts, kept)

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from fastcnn.classifier import Classifier, load
-from fastcnn.text.files import STDIN
-from fastcnn.text.layout import FORMATS, ReadOptions
+from fastcnn.datafiles.layout import FORMATS, ReadOptions
+from fastcnn.datafiles.lines import STDIN
 
 _DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 
@@ -22,8 +22,8 @@ def positive(text: str) -> int:
 
 def _delimiter(text: str) -> str:
     delimiter = _DELIMITERS.get(text, text)
-    if len(delimiter) != 1 or delimiter in '"\r\n':
-        raise argparse.ArgumentTypeError(f"expected one character, tab or space, not {text!r}")
+    if not delimiter or set(delimiter) & set('"\r\n'):
+        raise argparse.ArgumentTypeError(f"expected what parts the fields, not {text!r}")
     return delimiter
 
 
@@ -44,7 +44,9 @@ def add_read_arguments(parser: argparse.ArgumentParser, formats: Iterable[str] =
     column: dict[str, Any] = {"action": "append", "default": [], "metavar": "COLUMN"}
     add("--encoding", help="such as gb18030, latin-1 or utf-16 (default: UTF-8)")
     add("--format", choices=list(formats))
-    add("--delimiter", type=_delimiter, help="one character, tab or space")
+    add("--delimiter", type=_delimiter, help="such as ';' or _!_, or tab or space")
+    add("--quotes", action=argparse.BooleanOptionalAction, help='whether " can enclose a field')
+    add("--sheet", metavar="NAME", help="of a workbook that has several")
     add("--header", action=argparse.BooleanOptionalAction, help="whether a row names the columns")
     add("--text-column", **column, help="a name, or a position from 1; repeat to join columns")
     add("--label-column", **column, help="likewise; repeat for one 0/1 column per label")
@@ -60,6 +62,8 @@ def read_options(arguments: argparse.Namespace) -> ReadOptions:
         tuple(arguments.text_column),
         tuple(arguments.label_column),
         arguments.label_separator,
+        arguments.quotes,
+        arguments.sheet,
     )
 
 

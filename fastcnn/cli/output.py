@@ -4,7 +4,7 @@ import json
 import sys
 from typing import Any
 
-_JSON = json.JSONEncoder(ensure_ascii=False)
+_JSON = json.JSONEncoder(ensure_ascii=False, default=str)  # a kept column may hold dates
 
 
 def say(message: str) -> None:

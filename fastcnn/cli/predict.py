@@ -3,15 +3,18 @@
 import argparse
 import csv
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from fastcnn.classifier import Classifier
 from fastcnn.cli import inputs, options, output
-from fastcnn.text.columns import is_number
+from fastcnn.datafiles.columns import is_number
+from fastcnn.datafiles.table import ABSENT, cell_text
+from fastcnn.pipeline.model import Model
 
 _FEW_TEXTS = 200  # the network answers this many sooner than its table can be built
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
@@ -25,6 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--output-format", choices=["csv", "jsonl"], default="csv", help="(default: csv)"
     )
+    what = "copy this column of a data file to the output; repeatable"
+    parser.add_argument("--keep", action="append", default=[], metavar="COLUMN", help=what)
+    parser.add_argument("--keep-all", action="store_true", help="copy every column")
 
 
 def spreadsheet_text(value: object) -> str:
@@ -34,13 +40,12 @@ def spreadsheet_text(value: object) -> str:
     return f"'{text}" if is_formula and not is_number(text) else text
 
 
-def _ranked(classifier: Classifier, texts: list[str], top_k: int | None) -> Iterator[Any]:
-    """Each text with its labels and their probabilities, likeliest first."""
-    model, logits = classifier.fitted, classifier.predict_logits(texts)
+def _ranked(model: Model, logits: NDArray[np.float32], top_k: int | None) -> Iterator[Any]:
+    """Each text's labels and their probabilities, likeliest first."""
     if top_k is None and model.labels.is_multi:
         counts = model.labels.chosen(logits).sum(1)
     else:
-        counts = np.full(len(texts), top_k or 1)
+        counts = np.full(len(logits), top_k or 1)
     scores = torch.from_numpy(logits)
     order = scores.argmax(1, True) if counts.max() == 1 else scores.topk(int(counts.max())).indices
     probabilities = model.probabilities(scores).gather(1, order).double().numpy().round(6).tolist()
@@ -48,25 +53,50 @@ def _ranked(classifier: Classifier, texts: list[str], top_k: int | None) -> Iter
     if counts.min() < counts.max():
         labels = [row[:count] for row, count in zip(labels, counts, strict=True)]
         probabilities = [row[:count] for row, count in zip(probabilities, counts, strict=True)]
-    return zip(texts, labels, probabilities, strict=True)
+    return zip(labels, probabilities, strict=True)
+
+
+def _cell(text: str) -> str:
+    return spreadsheet_text(text).replace("\r", " ").replace("\0", " ")
+
+
+def _kept_names(names: Sequence[str], results: Sequence[str]) -> list[str]:
+    """A kept column that is named like a result, as the true label may be, gets a prefix."""
+    renamed = []
+    for name in names:
+        if name in results:
+            while name in results or name in names:
+                name = f"input_{name}"
+        renamed.append(name)
+    return renamed
 
 
 def run(arguments: argparse.Namespace) -> None:
     classifier = options.load_model(arguments)
-    classes = classifier.fitted.labels.classes
-    top_k = arguments.top_k and min(arguments.top_k, len(classes))
-    is_set = top_k is None and classifier.fitted.labels.is_multi
+    model, is_csv = classifier.fitted, arguments.output_format == "csv"
+    top_k = arguments.top_k and min(arguments.top_k, len(model.labels.classes))
+    is_set = top_k is None and model.labels.is_multi
     is_single = arguments.top_k is None and not is_set
-    batches = inputs.input_batches(arguments, classifier)
-    cells = {label: spreadsheet_text(label) for label in classes}
+    cells = {label: spreadsheet_text(label) for label in model.labels.classes}
+    results = ["text", "label", "probability"] if is_single else ["text", "labels", "probabilities"]
+    if is_csv and not is_set:
+        ranks = ["", *(f"_{rank}" for rank in range(2, (top_k or 1) + 1))]
+        results[1:] = [name + rank for rank in ranks for name in ("label", "probability")]
+    kept, batches = inputs.input_batches(arguments, classifier, arguments.keep, arguments.keep_all)
+    names = [*_kept_names(kept, results), *results]
 
-    def json_line(text: str, labels: list[Any], scores: list[float]) -> str:
-        if is_single:
-            return output.json_line({"text": text, "label": labels[0], "probability": scores[0]})
-        return output.json_line({"text": text, "labels": labels, "probabilities": scores})
+    def json_line(values: Sequence[Any], text: str, result: tuple[list[Any], list[float]]) -> str:
+        answer = [part[0] for part in result] if is_single else result
+        row = [None if value is ABSENT or value != value else value for value in values]
+        return output.json_line(dict(zip(names, (*row, text, *answer), strict=True)))
 
-    def csv_row(text: str, labels: list[Any], scores: list[float]) -> list[Any]:
-        row: list[Any] = [spreadsheet_text(text).replace("\r", " ").replace("\0", " ")]
+    def csv_row(
+        values: Sequence[Any], text: str, result: tuple[list[Any], list[float]]
+    ) -> list[Any]:
+        row: list[Any] = (
+            [*map(_cell, map(cell_text, values)), _cell(text)] if values else [_cell(text)]
+        )
+        labels, scores = result
         if is_set:
             return [*row, spreadsheet_text("|".join(map(str, labels))), "|".join(map(str, scores))]
         for label, score in zip(labels, scores, strict=True):
@@ -74,17 +104,18 @@ def run(arguments: argparse.Namespace) -> None:
         return row
 
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    if arguments.output_format == "csv":
-        ranks = ["", *(f"_{rank}" for rank in range(2, (top_k or 1) + 1))]
-        names = [name + rank for rank in ranks for name in ("label", "probability")]
-        writer.writerow(["text", *(("labels", "probabilities") if is_set else names)])
+    if is_csv:
+        writer.writerow(map(_cell, names))
     seen = 0
-    for texts in batches:
+    for texts, values in batches:
         seen += len(texts)
-        classifier.fitted.tabulates = seen > _FEW_TEXTS
-        results = _ranked(classifier, texts, top_k)
-        if arguments.output_format == "csv":
-            writer.writerows([csv_row(*result) for result in results])
+        model.tabulates = seen > _FEW_TEXTS
+        ranked = (
+            _ranked(model, logits, top_k) for logits in model.logits(texts, classifier.workers)
+        )
+        rows = (values or repeat(()), texts, chain.from_iterable(ranked))
+        if is_csv:
+            writer.writerows(map(csv_row, *rows))
         else:
-            print("\n".join([json_line(*result) for result in results]))
+            sys.stdout.writelines(f"{line}\n" for line in map(json_line, *rows))
         sys.stdout.flush()

@@ -1,10 +1,12 @@
 """Train a classifier on a file, or on a folder of train, dev, test and class files."""
 
 import argparse
+import contextlib
+import dataclasses
 import functools
 import os
-import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,10 +15,13 @@ from torch import distributed
 
 from fastcnn.classifier import Classifier
 from fastcnn.cli import inputs, options, output
-from fastcnn.pipeline.storage import holds_model
-from fastcnn.text.dataset import Source, distinct_labels, find_files, read_training_file
-from fastcnn.text.reader import Row
-from fastcnn.training import checkpoint
+from fastcnn.cli.workspace import Workspace
+from fastcnn.datafiles.dataset import Source, count_labels, read_training_file
+from fastcnn.datafiles.folders import find_files
+from fastcnn.datafiles.layout import ReadOptions
+from fastcnn.datafiles.reader import Row
+from fastcnn.datafiles.recall import NoLabels
+from fastcnn.datafiles.table import NoLayout
 from fastcnn.training.presets import PRESETS
 from fastcnn.training.recipe import SETTINGS, Kind, given_settings
 
@@ -32,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("data", metavar="DATA", help="a file or a folder; - is standard input")
     add("--out", required=True, type=Path, metavar="DIR", help="the folder for the model")
-    add("--overwrite", action="store_true", help="replace the model in DIR once training ends")
+    add("--overwrite", action="store_true", help="replace the model or interrupted run in DIR")
     add("--resume", action="store_true", help="continue the interrupted run in DIR")
     add("--dev", metavar="FILE", help="chooses the best model (default: held out from DATA)")
     add("--test", metavar="FILE", help="is scored once, at the end")
@@ -55,16 +60,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         )
 
 
-def _check_out(arguments: argparse.Namespace, state: Path) -> None:
-    """Fail now, rather than after the training."""
-    out = arguments.out
-    if holds_model(out) and not (arguments.overwrite or (arguments.resume and state.exists())):
-        raise ValueError(f"{out} already holds a model; pass --overwrite to replace it")
-    existing = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
-    try:
-        tempfile.TemporaryFile(dir=existing).close()
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(out)) from None
+def _for_later_files(reading: ReadOptions, source: Source) -> ReadOptions:
+    """The model now knows its columns, which an unlabelled test file may lack or have elsewhere."""
+    return (
+        dataclasses.replace(reading, text_columns=(), label_columns=())
+        if source.layout and source.layout.has_names
+        else reading
+    )
 
 
 def _read_splits(
@@ -74,11 +76,18 @@ def _read_splits(
     reading = options.read_options(arguments)
     files = find_files(arguments.data, dev=arguments.dev, test=arguments.test)
     train, source = read_training_file(files.pop("train"), reading, arguments.classes, say)
-    splits, labels = {"train": train}, distinct_labels(train)
+    splits, labels = {"train": train}, count_labels(train)
     for role, path in files.items():
-        reader = source.reader(path, reading, labels)
-        splits[role] = list(source.named(reader))
-        say(f"{reader}; {len(splits[role]):,} rows")
+        try:
+            reader = source.reader(path, _for_later_files(reading, source), labels)
+            rows = list(source.named(reader))
+            if (found := count_labels(rows)) and labels.keys().isdisjoint(found):
+                raise NoLabels(f"{reader.name}: none of its labels is in the training file")
+        except (NoLabels, NoLayout) as error:
+            warnings.warn(f"{error}. It is not used as a {role} file", stacklevel=1)
+            continue
+        splits[role] = rows
+        say(f"{reader}; {len(rows):,} rows")
     return splits, source
 
 
@@ -87,37 +96,36 @@ def _texts_and_labels(rows: list[Row]) -> tuple[list[str], list[Any]]:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    started = time.perf_counter()
     is_shared = "TORCHELASTIC_RUN_ID" in os.environ  # set by torchrun
     is_first = not is_shared or os.environ["RANK"] == "0"
     say = output.say if is_first and not arguments.quiet else lambda message: None
     settings = {name: getattr(arguments, name) for name in SETTINGS}
     given_settings(arguments.preset, settings)
-    state = arguments.out / checkpoint.FILE_NAME
-    if is_first:
-        _check_out(arguments, state)
-
-    splits, source = _read_splits(arguments, say)
-    dev = _texts_and_labels(splits["dev"]) if "dev" in splits else None
     machine = {"device": arguments.device, "workers": arguments.workers}
     classifier = Classifier(arguments.preset, verbose=not arguments.quiet, **machine, **settings)
-    try:
-        classifier.fit(
-            *_texts_and_labels(splits["train"]),
-            dev=dev,
-            checkpoint=state,
-            resume=arguments.resume,
-            tensorboard=arguments.tensorboard,
-            distributed=is_shared,
-        )
-    finally:
-        if is_shared and distributed.is_initialized():
-            distributed.destroy_process_group()
-    if not is_first:
-        return
-    classifier.fitted.source = source
-    classifier.save(arguments.out)
-    state.unlink(missing_ok=True)
+    started, out = (
+        time.perf_counter(),
+        Workspace(arguments.out, arguments.overwrite, arguments.resume),
+    )
+
+    with out.claimed() if is_first else contextlib.nullcontext():
+        splits, source = _read_splits(arguments, say)
+        try:
+            classifier.fit(
+                *_texts_and_labels(splits["train"]),
+                dev=_texts_and_labels(splits["dev"]) if "dev" in splits else None,
+                checkpoint=out.checkpoint,
+                resume=arguments.resume,
+                tensorboard=arguments.tensorboard,
+                distributed=is_shared,
+            )
+        finally:
+            if is_shared and distributed.is_initialized():
+                distributed.destroy_process_group()
+        if not is_first:
+            return
+        classifier.fitted.source = source
+        out.save(classifier.fitted)
     say(f"Saved the model to {arguments.out} after {time.perf_counter() - started:.1f} s")
     if "test" in splits:
         print(f"Test: {inputs.evaluate_rows(classifier, splits['test'])}")

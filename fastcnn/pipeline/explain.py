@@ -40,7 +40,7 @@ class Explanation:
 
 @torch.no_grad()
 def explain(model: Model, texts: Sequence[str], label: Label | None = None) -> list[Explanation]:
-    network, vocabulary = model.network, model.encoder
+    network, vocabulary = model.module, model.encoder
     if not isinstance(network, TextCNN) or not isinstance(vocabulary, Vocabulary):
         raise ValueError("only a TextCNN can be explained: a character model has no such windows")
     if label is not None and label not in model.labels.index:

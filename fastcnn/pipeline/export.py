@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastcnn.datafiles.lines import StrPath
 from fastcnn.pipeline.model import Model
 from fastcnn.pipeline.storage import describe_text
 from fastcnn.pipeline.writing import json_bytes, write_atomically
-from fastcnn.text.files import StrPath
 from fastcnn.text.lexicon import PAD, UNKNOWN
 from fastcnn.text.vocabulary import Vocabulary
 
@@ -25,7 +25,7 @@ class _Graph(nn.Module):
 
     def __init__(self, model: Model) -> None:
         super().__init__()
-        self.network = copy.deepcopy(model.network).cpu()
+        self.network = copy.deepcopy(model.module).cpu()
         self.margin, self.max_length = model.margin, model.max_length
         self.probabilities = model.probabilities
 

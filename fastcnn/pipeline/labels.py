@@ -15,6 +15,7 @@ Label = str | int | float | bool
 SINGLE = "single"  # one label for each text
 SETS = "sets"  # a list of labels for each text
 INDICATOR = "indicator"  # a matrix of 0 and 1, as in scikit-learn
+_FEW_ROWS = 20  # up to this many, each may be the one example of its class
 _COLLECTIONS = (list, tuple, set, frozenset, np.ndarray)
 
 
@@ -24,8 +25,11 @@ def as_list(values: Any, what: str) -> list[Any]:
         return values
     if isinstance(values, str | bytes) or not isinstance(values, Iterable):
         raise TypeError(f"{what} must be a list, not one {type(values).__name__}")
-    if hasattr(values, "columns"):
-        raise TypeError(f"{what} must be one column, not a whole data frame")
+    if hasattr(values, "columns") or getattr(values, "ndim", 1) == 2:
+        matrix = np.asarray(values, object)
+        if matrix.shape[1] != 1:
+            raise TypeError(f"{what} must be one column, not a data frame of {matrix.shape[1]}")
+        return matrix[:, 0].tolist()
     return values.tolist() if hasattr(values, "tolist") else list(values)
 
 
@@ -41,37 +45,51 @@ def _label_list(row: Any) -> list[Label]:
     return list(dict.fromkeys(map(_plain, row if isinstance(row, _COLLECTIONS) else [row])))
 
 
-def label_rows(labels: Any, form: str | None = None) -> tuple[list[list[Label]], str, int]:
-    """Each text's labels, the form they came in, and the width of an indicator matrix.
+def _matrix_classes(matrix: Any, width: int, known: "Labels | None") -> list[Label]:
+    """What a matrix's columns stand for: a data frame's names, or the model's classes in order."""
+    names = [_plain(name) for name in getattr(matrix, "columns", ())]
+    if len(set(names)) < len(names):
+        raise ValueError("two columns of labels have the same name")
+    if known and known.form == INDICATOR and len(known.classes) == width:
+        is_numbered = known.classes == list(range(width))
+        if not names or (is_numbered and not known.index.keys() >= set(names)):
+            return known.classes
+    return names or list(range(width))
 
-    `form` is that of the training labels. It settles whether [[0, 1]] is a matrix or two labels.
+
+def label_rows(
+    labels: Any, known: "Labels | None" = None
+) -> tuple[list[list[Label]], str, list[Label]]:
+    """Each text's labels, the form they came in, and the classes of an indicator matrix.
+
+    `known` are the training labels. They settle whether [[0, 1]] is a matrix or two labels.
     """
     if hasattr(labels, "toarray"):
         labels = labels.toarray()
-    if getattr(labels, "ndim", 1) == 2:
+    if getattr(labels, "ndim", 1) == 2 or hasattr(labels, "columns"):
         matrix = np.asarray(labels)
         if matrix.shape[1] == 1:
             return label_rows(matrix[:, 0])
         if not np.isin(matrix, (0, 1)).all():
             raise ValueError("a matrix of labels must hold only 0 and 1")
-        columns: list[Any] = [np.flatnonzero(row).tolist() for row in matrix]
-        return columns, INDICATOR, matrix.shape[1]
+        classes = _matrix_classes(labels, matrix.shape[1], known)
+        return [[classes[i] for i in np.flatnonzero(row)] for row in matrix], INDICATOR, classes
     rows = as_list(labels, "labels")
     if set(map(type, rows)) <= {str, int}:
         lone = {label: [label] for label in set(rows)}
-        return [lone[label] for label in rows], SINGLE, 0
+        return [lone[label] for label in rows], SINGLE, []
     is_multi = any(isinstance(row, _COLLECTIONS) for row in rows)
     sets = [_label_list(row) for row in rows]
     # As lists of labels, equally long rows of 0 and 1 would repeat a label or all be the same.
     if (
         is_multi
-        and form != SETS
+        and not (known and known.form == SETS)
         and all(isinstance(row, list | tuple | np.ndarray) for row in rows)
     ):
         is_binary = all(set(found) <= {0, 1} for found in sets)
         if is_binary and len(set(map(len, rows))) == 1 and len(rows[0]) > 1:
-            return label_rows(np.array(rows))
-    return sets, SETS if is_multi else SINGLE, 0
+            return label_rows(np.array(rows), known)
+    return sets, SETS if is_multi else SINGLE, []
 
 
 @dataclass(frozen=True)
@@ -83,17 +101,26 @@ class Labels:
     may_be_empty: bool = False  # some training text had no label
 
     @classmethod
-    def of(cls, rows: Sequence[list[Label]], form: str, width: int) -> "Labels":
-        found = range(width) if form == INDICATOR else {label for row in rows for label in row}
+    def of(cls, rows: Sequence[list[Label]], form: str, columns: list[Label]) -> "Labels":
+        found = columns or {label for row in rows for label in row}
         try:
-            classes: list[Label] = sorted(found)
+            classes = sorted(found)
         except TypeError:
             raise ValueError("the labels mix strings and numbers; use one kind") from None
         may_be_empty = not all(rows)
         if len(classes) + may_be_empty < 2:
             found_text = f"only {classes[0]!r}" if classes else "none"
             raise ValueError(f"training needs at least two classes, but there is {found_text}")
-        return cls(classes, form, may_be_empty)
+        if all(set(row) == set(rows[0]) for row in rows):
+            raise ValueError(
+                f"every text has the same labels, {rows[0]}, so there is nothing to learn"
+            )
+        if form == SINGLE and len(rows) > _FEW_ROWS and len(classes) > 0.9 * len(rows):
+            raise ValueError(
+                f"{len(rows):,} texts have {len(classes):,} different labels, such as "
+                f"{classes[0]!r:.60}; these look like ids or texts, not classes"
+            )
+        return cls(columns or classes, form, may_be_empty)
 
     @property
     def is_multi(self) -> bool:

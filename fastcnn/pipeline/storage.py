@@ -1,45 +1,49 @@
 """The model folder, described in docs/model-format.md.
 
 model.json names the weights file by its checksum and is replaced last, in one step. So a folder
-holds the old model or the new one at every instant.
+holds the old model or the new one at every instant. Saves take turns, under a lock. Loading takes
+no lock, so it works in a read-only folder: it starts again if the model was replaced meanwhile.
 """
 
 import dataclasses
 import hashlib
 import json
+import os
 import re
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import safetensors
 import safetensors.torch
 import torch
 
 import fastcnn
+from fastcnn.datafiles.dataset import Source
+from fastcnn.datafiles.layout import Layout
+from fastcnn.datafiles.lines import StrPath
 from fastcnn.pipeline.labels import Labels
+from fastcnn.pipeline.manifest import check_manifest, check_network
 from fastcnn.pipeline.model import Model, build_network
-from fastcnn.pipeline.writing import json_bytes, remove_partial_files, write_atomically
+from fastcnn.pipeline.writing import json_bytes, locked, remove_partial_files, write_atomically
 from fastcnn.text.alphabet import CharEncoder
-from fastcnn.text.dataset import Source
-from fastcnn.text.files import StrPath
-from fastcnn.text.layout import Layout
 from fastcnn.text.segmenters import Cut
 from fastcnn.text.tokenizer import CUSTOM, Tokenizer
 from fastcnn.text.vocabulary import Vocabulary
 
 FORMAT = "fastcnn-classifier"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "model.json"
 _WEIGHTS = re.compile(r"weights-[0-9a-f]{16}\.safetensors")
 _PAIRS = "vocabulary.pairs"
+_LOCK = ".fastcnn-saving.lock"
 
 
-def _weights_name(blocks: Iterable[bytes]) -> str:
-    digest = hashlib.sha256()
-    for block in blocks:
-        digest.update(block)
-    return f"weights-{digest.hexdigest()[:16]}.safetensors"
+class Occupied(ValueError):
+    """Saving would replace something that it was not asked to."""
+
+
+def _weights_name(weights: bytes) -> str:
+    return f"weights-{hashlib.sha256(weights).hexdigest()[:16]}.safetensors"
 
 
 def holds_model(folder: StrPath) -> bool:
@@ -52,7 +56,7 @@ def holds_model(folder: StrPath) -> bool:
     with open(manifest, "rb") as stream:
         start = stream.read(200)
     if start and FORMAT.encode() not in start:
-        raise ValueError(f"{manifest} is not fastcnn's, and saving would replace it")
+        raise Occupied(f"{manifest} is not fastcnn's, and saving would replace it")
     return True
 
 
@@ -63,21 +67,27 @@ def describe_text(model: Model) -> dict[str, Any]:
         return {"characters": dataclasses.asdict(encoder)}
     return {
         "tokenizer": encoder.tokenizer.name,
+        "normalization": "NFC" if encoder.tokenizer.composes else None,
         "stop_words": list(encoder.tokenizer.stop_words),
         "dictionary": list(encoder.tokenizer.dictionary),
         "tokens": encoder.tokens,
     }
 
 
-def save(model: Model, folder: StrPath) -> None:
+def save(model: Model, folder: StrPath, replace: bool = True) -> None:
     holds_model(folder)
     folder = Path(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    tensors = {name: t.cpu().contiguous() for name, t in model.network.state_dict().items()}
+    tensors = {name: t.cpu().contiguous() for name, t in model.module.state_dict().items()}
+    try:
+        check_network(model.architecture, tensors)
+    except ValueError as error:
+        raise ValueError(
+            f"the network was changed so that it could not be loaded: {error}"
+        ) from None
     if isinstance(model.encoder, Vocabulary):
         tensors[_PAIRS] = torch.from_numpy(model.encoder.pairs)
     weights = safetensors.torch.save(tensors)
-    name = _weights_name([weights])
+    name = _weights_name(weights)
     manifest = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
@@ -91,37 +101,76 @@ def save(model: Model, folder: StrPath) -> None:
         "history": model.history,
         "text": describe_text(model),
     }
-    write_atomically(folder / name, weights)
-    write_atomically(folder / MANIFEST, json_bytes(manifest))
-    remove_partial_files(folder)
-    for path in folder.iterdir():
-        if _WEIGHTS.fullmatch(path.name) and path.name != name:
-            path.unlink(missing_ok=True)
+    description = json_bytes(manifest)
+    folder.mkdir(parents=True, exist_ok=True)
+    with locked(folder / _LOCK):
+        if holds_model(folder) and not replace:
+            raise Occupied(f"{folder} already holds a model")
+        replaced, is_new = _current_weights(folder), not (folder / name).exists()
+        remove_partial_files(folder, f"{MANIFEST}|{_WEIGHTS.pattern}")
+        write_atomically(folder / name, weights)
+        try:
+            write_atomically(folder / MANIFEST, description)
+        except OSError:
+            if is_new:
+                (folder / name).unlink()
+            raise
+        if replaced and replaced != name:
+            (folder / replaced).unlink(missing_ok=True)
 
 
-def _read_manifest(folder: Path) -> dict[str, Any]:
-    path = folder / MANIFEST
-    if not path.is_file():
-        problem = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
-        raise FileNotFoundError(f"{folder} is not a fastcnn model: {problem}")
+def _current_weights(folder: Path) -> str | None:
+    """The name that the folder's model.json gives its weights, read without parsing it all."""
     try:
-        manifest = json.loads(path.read_bytes())
-    except ValueError as error:
+        with open(folder / MANIFEST, "rb") as stream:
+            named = _WEIGHTS.search(stream.read(4096).decode(errors="replace"))
+    except FileNotFoundError:
+        return None
+    return named[0] if named else None
+
+
+def _read_manifest(folder: Path, stream: BinaryIO) -> dict[str, Any]:
+    path = folder / MANIFEST
+    try:
+        manifest = json.load(stream)
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is damaged or cut short: {error}") from None
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise ValueError(f"{path} does not describe a fastcnn model")
     version = manifest.get("format_version")
-    if version != FORMAT_VERSION:
+    if type(version) is not int or version < 1:
+        raise ValueError(f"{folder} is damaged: format_version is {version!r:.60}")
+    if version > FORMAT_VERSION:
         raise ValueError(
             f"{folder} has model format {version}, but fastcnn {fastcnn.__version__} reads only "
-            f"format {FORMAT_VERSION}; upgrade fastcnn"
+            f"formats up to {FORMAT_VERSION}; upgrade fastcnn"
         )
+    if version == 1 and isinstance(text := manifest.get("text"), dict):
+        text["normalization"] = None
     return manifest
+
+
+def _read_files(folder: Path) -> tuple[dict[str, Any], bytes]:
+    """The description and the weights of one and the same save."""
+    path = folder / MANIFEST
+    if not path.is_file():
+        problem = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
+        raise FileNotFoundError(f"{folder} is not a fastcnn model: {problem}")
+    while True:
+        with open(path, "rb") as stream:
+            manifest = _read_manifest(folder, stream)
+            if not _WEIGHTS.fullmatch(name := str(manifest.get("weights"))):
+                raise ValueError(f"{folder} is damaged: weights is {name!r:.60}, not a file's name")
+            try:
+                return manifest, (folder / name).read_bytes()
+            except FileNotFoundError:
+                if os.path.samestat(os.fstat(stream.fileno()), path.stat()):
+                    raise ValueError(f"{folder} is damaged: {name} is missing") from None
 
 
 def load(folder: StrPath, cut: Cut | None = None) -> Model:
     folder = Path(folder)
-    manifest = _read_manifest(folder)
+    manifest, weights = _read_files(folder)
     text = manifest.get("text")
     is_custom = isinstance(text, dict) and text.get("tokenizer") == CUSTOM
     if is_custom and not callable(cut):
@@ -132,35 +181,33 @@ def load(folder: StrPath, cut: Cut | None = None) -> Model:
     if cut is not None and not is_custom:
         raise ValueError(f"{folder} has its own tokenizer, so another cannot be given")
     try:
-        return _assemble(folder, manifest, cut)
+        if _weights_name(weights) != manifest["weights"]:
+            raise ValueError(f"{manifest['weights']} is cut short or altered")
+        tensors = safetensors.torch.load(weights)
+        del weights  # the network is about to make a third copy
+        return _assemble(manifest, tensors, cut)
     except KeyError as error:
         raise ValueError(f"{folder} is damaged: {error} is missing") from None
     except (TypeError, ValueError, IndexError, RuntimeError, safetensors.SafetensorError) as error:
-        raise ValueError(f"{folder} is damaged: {error}") from None
+        raise ValueError(f"{folder} is damaged: {' '.join(str(error).split())}") from None
 
 
-def _assemble(folder: Path, manifest: dict[str, Any], cut: Cut | None) -> Model:
-    name, text = manifest["weights"], manifest["text"]
-    if not _WEIGHTS.fullmatch(name) or not (folder / name).is_file():
-        raise ValueError(f"{name} is missing")
-    with open(folder / name, "rb") as stream:
-        if _weights_name(iter(lambda: stream.read(1 << 16), b"")) != name:
-            raise ValueError(f"{name} is cut short or altered")
-    # These map the file, so the model keeps only copies of them.
-    tensors = safetensors.torch.load_file(folder / name)
-
-    architecture, labels = manifest["network"], Labels(**manifest["labels"])
+def _assemble(manifest: dict[str, Any], tensors: dict[str, torch.Tensor], cut: Cut | None) -> Model:
+    check_manifest(manifest)
+    architecture, text, pairs = manifest["network"], manifest["text"], tensors.pop(_PAIRS, None)
+    check_network(architecture, tensors)
     encoder: Vocabulary | CharEncoder
-    if "characters" in text:
+    if pairs is None:
         encoder = CharEncoder(**text["characters"])
+        fits = encoder.alphabet_size == architecture["alphabet_size"]
     else:
-        tokenizer = Tokenizer(text["tokenizer"], text["stop_words"], text["dictionary"], cut)
-        encoder = Vocabulary(tokenizer, text["tokens"], tensors.pop(_PAIRS).numpy().copy())
-        if len(encoder) != architecture["vocab_size"]:
-            raise ValueError("its vocabulary does not fit its weights")
-    if len(labels.classes) != architecture["num_classes"]:
-        raise ValueError("its labels do not fit its weights")
-    network = build_network(architecture, tensors)
+        words = (text["stop_words"], text["dictionary"])
+        tokenizer = Tokenizer(text["tokenizer"], *words, cut, text["normalization"] == "NFC")
+        encoder = Vocabulary(tokenizer, text["tokens"], pairs.numpy())
+        fits = len(encoder) == architecture["vocab_size"]
+    if not fits:
+        raise ValueError("its vocabulary does not fit its weights")
+    network, labels = build_network(architecture, tensors), Labels(**manifest["labels"])
     layout = manifest["source"]["layout"]
     source = Source(layout and Layout(**layout), manifest["source"]["class_names"])
     records = (manifest["settings"], manifest["history"], source)

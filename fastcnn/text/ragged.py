@@ -15,6 +15,7 @@ class Ragged:
 
     ids: Ids
     lengths: Ids
+    cut: int = 0  # how many of the texts went on past a limit
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -26,6 +27,14 @@ class Ragged:
     @property
     def longest(self) -> int:
         return int(self.lengths.max(initial=0))
+
+    def clipped(self, limit: int) -> "Ragged":
+        """Without the last id of each row that has `limit` + 1."""
+        longer = self.lengths > limit
+        if not (cut := int(np.count_nonzero(longer))):
+            return self
+        ids = np.delete(self.ids, self.starts[longer] + limit)
+        return Ragged(ids, np.minimum(self.lengths, limit), cut)
 
     def take(self, rows: NDArray[np.int64]) -> "Ragged":
         lengths = self.lengths[rows]

@@ -4,6 +4,8 @@ import functools
 import io
 import warnings
 from collections.abc import Callable, Iterable
+from types import FunctionType, SimpleNamespace
+from typing import Any
 
 from fastcnn.text.lexicon import split
 from fastcnn.text.pinyin import aligned_pinyin
@@ -11,19 +13,47 @@ from fastcnn.text.pinyin import aligned_pinyin
 Cut = Callable[[str], Iterable[str]]
 
 
-@functools.lru_cache(maxsize=2)
-def jieba_cut(dictionary: tuple[str, ...]) -> Cut:
-    """A private jieba, which neither sees nor changes the words added to the global one."""
+def _jieba() -> Any:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # its invalid escapes and its use of pkg_resources
         import jieba
+    return jieba
 
-    segmenter = jieba.Tokenizer()
+
+def _with_globals(function: Any, **replaced: Any) -> Any:
+    return FunctionType(
+        function.__code__, function.__globals__ | replaced, None, function.__defaults__
+    )
+
+
+@functools.lru_cache(maxsize=2)
+def jieba_cut(dictionary: tuple[str, ...]) -> Cut:
+    """A private jieba, which neither sees nor changes the words added to any other."""
+    jieba = _jieba()
+    # jieba keeps the words of count 0, which it always splits, in one set for the whole process.
+    # These two methods are all that reach that set, and here they get one of their own.
+    always_split: set[str] = set()
+    finalseg = SimpleNamespace(
+        add_force_split=always_split.add,
+        cut=_with_globals(jieba.finalseg.cut, Force_Split_Words=always_split),
+    )
+    methods = {
+        name: _with_globals(getattr(jieba.Tokenizer, name), finalseg=finalseg)
+        for name in ("add_word", "_Tokenizer__cut_DAG")
+    }
+    segmenter = type("Tokenizer", (jieba.Tokenizer,), methods)()
     # `initialize` logs, and trusts a marshalled cache in the shared temporary folder.
     segmenter.FREQ, segmenter.total = segmenter.gen_pfdict(segmenter.get_dict_file())
     segmenter.initialized = True
     segmenter.load_userdict(io.StringIO("\n".join(dictionary)))
     return segmenter.cut
+
+
+def unmatchable_words(dictionary: Iterable[str]) -> list[str]:
+    """The entries that jieba never finds, since it first cuts a text at spaces and most marks."""
+    jieba = _jieba()
+    words = (jieba.re_userdict.match(entry)[1] for entry in dictionary if entry)
+    return [word for word in words if len(word) > 1 and not jieba.re_han_default.fullmatch(word)]
 
 
 def rjieba_cut() -> Cut:

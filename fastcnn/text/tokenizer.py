@@ -12,6 +12,7 @@ from itertools import chain, islice
 from typing import Any
 
 from fastcnn.text import lexicon, segmenters
+from fastcnn.text.composition import compose, composed_places
 from fastcnn.text.lexicon import fold
 from fastcnn.text.segmenters import Cut
 
@@ -31,13 +32,15 @@ _CHARACTERS_PER_WORKER = 50_000  # below this, starting a process costs more tha
 class Tokenizer:
     """One of `NAMES`, or `CUSTOM` with a function `cut`. Every token is folded to lower case.
 
-    `dictionary` holds the lines of a jieba user dictionary.
+    `dictionary` holds the lines of a jieba user dictionary. `composes` applies NFC first; it is
+    False for the models of format 1, whose ids were learnt without.
     """
 
     name: str
     stop_words: Sequence[str] = ()
     dictionary: Sequence[str] = ()
     cut: Cut | None = field(default=None, compare=False)
+    composes: bool = True
 
     def __post_init__(self) -> None:
         if self.name not in NAMES and not (self.name == CUSTOM and callable(self.cut)):
@@ -47,7 +50,7 @@ class Tokenizer:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Without the segmenter, which is rebuilt on first use.
-        return Tokenizer, (self.name, self.stop_words, self.dictionary, self.cut)
+        return Tokenizer, (self.name, self.stop_words, self.dictionary, self.cut, self.composes)
 
     @property
     def rule(self) -> str:
@@ -56,13 +59,33 @@ class Tokenizer:
 
     @cached_property
     def skipped(self) -> frozenset[str]:
-        return frozenset(map(fold, self.stop_words))
+        return frozenset(map(fold, self._composed(self.stop_words)))
+
+    def _composed(self, texts: Sequence[str]) -> Sequence[str]:
+        if not self.composes:
+            return texts
+        try:
+            return list(map(compose, texts))
+        except TypeError:
+            wrong = next(text for text in texts if not isinstance(text, str))
+            raise TypeError(f"a text must be a str, not {type(wrong).__name__}") from None
 
     def __call__(self, text: str, limit: int | None = None) -> list[str]:
         return [token for token, _, _ in self.spans(text, limit)]
 
     def spans(self, text: str, limit: int | None = None) -> list[Span]:
         """The first `limit` tokens, each with its start and end in `text`."""
+        (composed,) = self._composed([text])
+        spans = self._spans(composed, limit)
+        if composed == text:
+            return spans
+        places = [*composed_places(text), (len(text), len(text))]
+        return [
+            (token, places[start][0], places[end - 1][1] if end > start else places[start][0])
+            for token, start, end in spans
+        ]
+
+    def _spans(self, text: str, limit: int | None) -> list[Span]:
         if self.name in RULES:
             spans: Iterable[Span] = lexicon.split(text, self.name)
         else:
@@ -75,6 +98,7 @@ class Tokenizer:
 
     def prepare(self, texts: Sequence[str], limit: int, workers: int = 1) -> Sequence[str]:
         """The texts as the lexicon takes them: a segmenter's output is joined by spaces."""
+        texts = self._composed(texts)
         if self.name in RULES:
             return texts
         if workers > 1 and self.name in ("jieba", "pinyin") and _can_fork():
@@ -101,7 +125,7 @@ class Tokenizer:
     @cached_property
     def _words(self) -> Cut:
         if self.name == "jieba":
-            return segmenters.jieba_cut(tuple(self.dictionary))
+            return segmenters.jieba_cut(tuple(self._composed(self.dictionary)))
         if self.name == "rjieba":
             return segmenters.rjieba_cut()
         if self.name == "pinyin":
@@ -145,6 +169,6 @@ def _can_fork() -> bool:
 
 def is_unspaced(texts: Sequence[str]) -> bool:
     """Whether most of a sample of the texts is in a script, such as Chinese, without spaces."""
-    sample = " ".join(text[:200] for text in texts[:: len(texts) // 500 + 1])
+    sample = compose(" ".join(text[:200] for text in texts[:: len(texts) // 500 + 1]))
     tokens = [token for token, _, _ in lexicon.split(sample, "english") if token.isalpha()]
     return sum(bool(lexicon.UNSPACED.match(token)) for token in tokens) * 2 > len(tokens)

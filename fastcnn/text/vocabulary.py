@@ -44,8 +44,8 @@ class Vocabulary:
 
     def encode(self, texts: Sequence[str], limit: int, workers: int = 1) -> Ragged:
         """The ids of each text's first `limit` tokens."""
-        prepared = self.tokenizer.prepare(texts, limit, workers)
-        return self.paired(Ragged(*self._lexicon.lookup(prepared, limit)))
+        prepared = self.tokenizer.prepare(texts, limit + 1, workers)  # one more shows a text is cut
+        return self.paired(Ragged(*self._lexicon.lookup(prepared, limit + 1)).clipped(limit))
 
     def encode_one(self, text: str, limit: int, margin: int) -> NDArray[np.int64]:
         """`encode([text], limit).padded(limit, margin)`, without the cost of batching."""
@@ -58,7 +58,7 @@ class Vocabulary:
     def paired(self, texts: Ragged) -> Ragged:
         if not len(self.pairs):
             return texts
-        return Ragged(self._pair_table.merge(texts.ids, texts.lengths), texts.lengths)
+        return Ragged(self._pair_table.merge(texts.ids, texts.lengths), texts.lengths, texts.cut)
 
 
 @dataclass(frozen=True)
@@ -72,10 +72,18 @@ class Corpus:
     @classmethod
     def read(cls, tokenizer: Tokenizer, texts: Sequence[str], limit: int, workers: int) -> "Corpus":
         lexicon = make_lexicon(RESERVED, sorted(tokenizer.skipped), tokenizer.rule, grow=True)
-        chunks = (texts[i : i + _TEXTS_PER_CHUNK] for i in range(0, len(texts), _TEXTS_PER_CHUNK))
-        parts = [lexicon.lookup(tokenizer.prepare(c, limit, workers), limit) for c in chunks]
+        # A lexicon of its own looks past the limit, so that what lies there is not numbered.
+        counter = make_lexicon(RESERVED, sorted(tokenizer.skipped), tokenizer.rule)
+        parts, cut = [], 0
+        for start in range(0, len(texts), _TEXTS_PER_CHUNK):
+            prepared = tokenizer.prepare(
+                texts[start : start + _TEXTS_PER_CHUNK], limit + 1, workers
+            )
+            parts.append(lexicon.lookup(prepared, limit))
+            full = [prepared[row] for row in np.flatnonzero(parts[-1][1] == limit).tolist()]
+            cut += int(np.count_nonzero(counter.lookup(full, limit + 1)[1] > limit))
         ids, lengths = map(np.concatenate, zip(*parts, strict=True))
-        return cls(tokenizer, lexicon.tokens(), Ragged(ids, lengths))
+        return cls(tokenizer, lexicon.tokens(), Ragged(ids, lengths, cut))
 
     def vocabulary(
         self, min_count: int, max_tokens: int, pair_min_count: int, max_pairs: int
@@ -86,7 +94,7 @@ class Corpus:
         renumbered = np.full(len(self.tokens), UNKNOWN, np.int32)
         renumbered[kept] = np.arange(len(RESERVED), len(RESERVED) + len(kept))
         tokens = RESERVED + [self.tokens[index] for index in kept]
-        texts = Ragged(renumbered[self.texts.ids], self.texts.lengths)
+        texts = Ragged(renumbered[self.texts.ids], self.texts.lengths, self.texts.cut)
 
         pairs = np.empty((0, 2), np.int32)
         if max_pairs:

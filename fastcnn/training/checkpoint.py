@@ -14,6 +14,17 @@ FILE_NAME = "checkpoint.safetensors"
 _TENSOR, _ITEMS = "$tensor", "$items"
 
 
+def holds_checkpoint(path: Path) -> bool:
+    """Whether writing there would replace a run's state. Raises if it would replace other data."""
+    if not path.exists() or not path.stat().st_size:
+        return False
+    with open(path, "rb") as stream:
+        start = stream.read(200)
+    if not (b'"__metadata__":{"state"' in start and b"fingerprint" in start):
+        raise ValueError(f"{path} is not fastcnn's, and training would replace it")
+    return True
+
+
 def write_checkpoint(path: Path, state: dict[str, Any]) -> None:
     tensors: dict[str, Tensor] = {}
 

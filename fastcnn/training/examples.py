@@ -19,16 +19,18 @@ class Examples:
         return Examples([self.texts[row] for row in rows], [self.labels[row] for row in rows])
 
 
-def read_examples(texts: Any, labels: Any, form: str | None = None) -> tuple[Examples, str, int]:
-    """The examples, with the labels' form and width as `label_rows` gives them."""
+def read_examples(
+    texts: Any, labels: Any, known: Labels | None = None
+) -> tuple[Examples, str, list[Label]]:
+    """The examples, with the labels' form and columns as `label_rows` gives them."""
     texts = as_list(texts, "texts")
-    rows, form, width = label_rows(labels, form)
+    rows, form, columns = label_rows(labels, known)
     if len(texts) != len(rows):
         raise ValueError(f"there are {len(texts):,} texts but {len(rows):,} labels")
     for index, text in enumerate(texts):
         if not isinstance(text, str):
             raise TypeError(f"text {index} is {text!r:.40}, not a str")
-    return Examples(texts, rows), form, width
+    return Examples(texts, rows), form, columns
 
 
 def with_text(train: Examples, session: Session) -> Examples:
@@ -59,7 +61,7 @@ def read_dev(pair: Any, labels: Labels, session: Session) -> Examples:
     """The dev examples whose labels occur in training."""
     if not isinstance(pair, Sequence) or len(pair) != 2:
         raise TypeError("dev must be a pair: (texts, labels)")
-    dev, _, _ = read_examples(pair[0], pair[1], labels.form)
+    dev, _, _ = read_examples(pair[0], pair[1], labels)
     if not labels.is_multi and any(len(row) != 1 for row in dev.labels):
         raise ValueError("the training texts have one label each, but a dev text does not")
     unseen = {label for row in dev.labels for label in row} - labels.index.keys()

@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 
+from fastcnn.datafiles.lines import entries, read_utf8_lines
+from fastcnn.datafiles.vectors import read_vectors
 from fastcnn.pipeline.labels import Labels
 from fastcnn.pipeline.model import TEXTCNN, Model, build_network, encode_characters
 from fastcnn.text.alphabet import CharEncoder
-from fastcnn.text.files import entries, read_utf8_lines
 from fastcnn.text.ragged import Ragged
+from fastcnn.text.segmenters import unmatchable_words
 from fastcnn.text.tokenizer import CUSTOM, Tokenizer, is_unspaced
-from fastcnn.text.vectors import read_vectors
 from fastcnn.text.vocabulary import RESERVED, Corpus, Vocabulary
 from fastcnn.training.characters import CharacterLearner
 from fastcnn.training.examples import hold_out, read_dev, read_examples, with_text
@@ -49,7 +50,13 @@ def _prepare_textcnn(
     given: dict[str, Any], automatic: bool, train: list[str], labels: Labels, session: Session
 ) -> tuple[Learner, Vocabulary, Ragged]:
     recipe = Recipe(**given)
-    corpus = Corpus.read(_tokenizer(recipe, train), train, recipe.max_length, session.workers)
+    tokenizer = _tokenizer(recipe, train)
+    if tokenizer.dictionary and (words := unmatchable_words(tokenizer.dictionary)):
+        session.notice(
+            f"jieba cuts at spaces and most marks, so it never finds {len(words):,} of the "
+            f"dictionary's entries: {', '.join(map(repr, words[:20]))}"
+        )
+    corpus = Corpus.read(tokenizer, train, recipe.max_length, session.workers)
     if not len(corpus.texts.ids):
         raise ValueError("the training texts have no tokens")
     if automatic:
@@ -128,9 +135,9 @@ def fit(
     texts: Any, labels: Any, dev: Any, given: dict[str, Any], automatic: bool, session: Session
 ) -> Model:
     """Train by the `given` settings; if `automatic`, the data chooses a TextCNN's other ones."""
-    train, form, width = read_examples(texts, labels)
+    train, form, columns = read_examples(texts, labels)
     train = with_text(train, session)
-    classes = Labels.of(train.labels, form, width)
+    classes = Labels.of(train.labels, form, columns)
     is_textcnn = given.get("model", TEXTCNN) == TEXTCNN
     if automatic and is_textcnn:
         given = {"dev_fraction": default_dev_fraction(len(train.texts)), **given}
@@ -157,6 +164,11 @@ def fit(
         else:
             learner, encoder, ids = _prepare_character_model(given, train.texts, classes, session)
             dev_ids = encode_characters(encoder, held_out.texts)
+        if cut := ids.cut + dev_ids.cut:
+            session.notice(
+                f"{cut:,} of {len(ids) + len(dev_ids):,} texts are longer than max_length "
+                f"({learner.recipe.max_length:,}), and their ends are not read"
+            )
         splits = (
             Split(ids, classes.encode(train.labels)),
             Split(dev_ids, classes.encode(held_out.labels)),

@@ -18,7 +18,7 @@ from tqdm import tqdm
 
 from fastcnn.pipeline.model import padded_batches
 from fastcnn.text.ragged import Ragged
-from fastcnn.training.checkpoint import read_checkpoint, write_checkpoint
+from fastcnn.training.checkpoint import holds_checkpoint, read_checkpoint, write_checkpoint
 from fastcnn.training.learner import Learner
 from fastcnn.training.objective import Objective
 from fastcnn.training.session import Session
@@ -87,6 +87,8 @@ class Trainer:
     def run(self, fingerprint: str) -> list[dict[str, float]]:
         """Train, leave the best weights in the learner, and return each check's figures."""
         recipe, session = self.recipe, self.session
+        if session.checkpoint:
+            holds_checkpoint(session.checkpoint)  # raises for a file that is someone else's
         if session.resume:
             self._resume(fingerprint)
         progress = self._progress
@@ -150,7 +152,9 @@ class Trainer:
         mine = np.arange(cluster.rank, len(self.dev.texts), cluster.size)
         texts, truth = self.dev.texts.take(mine), self.dev.truth.take(mine)
         sums = torch.zeros(size, device=learner.device)
-        for rows, ids in padded_batches(texts, self.recipe.max_length, learner.margin):
+        for rows, ids in padded_batches(
+            texts, self.recipe.max_length, learner.margin, len(self.objective.labels.classes)
+        ):
             sums += measure(learner.logits(ids), self.objective.targets(truth.part(rows)))
         return cluster.sum(sums)
 

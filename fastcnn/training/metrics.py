@@ -49,6 +49,7 @@ class Report:
     def __init__(self, labels: Labels) -> None:
         self._labels = labels
         self.rows = 0
+        self.cut_texts = 0  # longer than the model reads
         self._exact = 0
         self._support: Counter[Label] = Counter()
         self._predicted: Counter[Label] = Counter()
@@ -67,6 +68,17 @@ class Report:
             self._correct.update(dict.fromkeys(set(truth) & set(predicted), count))
             if not self._labels.is_multi:
                 self._pairs[truth[0], predicted[0]] += count
+
+    def add_cut_texts(self, count: int) -> None:
+        self.cut_texts += count
+
+    def check_labels(self) -> None:
+        """Raise if the true labels have nothing in common with the model's."""
+        if self._support and len(self.unseen) == len(self._support):
+            given, known = (
+                ", ".join(map(repr, some[:5])) for some in (self.unseen, self._labels.classes)
+            )
+            raise ValueError(f"none of the labels ({given}) is one of the model's ({known})")
 
     @property
     def accuracy(self) -> float:
@@ -112,6 +124,7 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         return {
             "rows": self.rows,
+            "cut_texts": self.cut_texts,
             "accuracy": self.accuracy,
             "macro": self.macro(),
             "micro": self.micro(),
@@ -137,4 +150,6 @@ class Report:
         if self.unseen:
             unseen = ", ".join(map(repr, self.unseen[:20]))
             lines += ["", f"Labels not seen in training, counted as errors: {unseen}"]
+        if self.cut_texts:
+            lines += ["", f"{self.cut_texts:,} texts are longer than the model reads (max_length)"]
         return "\n".join(lines)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fastcnn.text.files import StrPath
+from fastcnn.datafiles.lines import StrPath
 from fastcnn.text.pinyin import to_pinyin
 from fastcnn.training.metrics import Report, printable
 

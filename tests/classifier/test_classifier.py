@@ -4,6 +4,7 @@ import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from sklearn import metrics
@@ -210,3 +211,32 @@ def test_onnx_gives_the_same_logits_from_the_vocabulary_file(max_length, tmp_pat
 def test_bad_input_names_the_cause(fitted, call, error, message):
     with pytest.raises(error, match=message):
         call(fitted)
+
+
+def test_a_score_needs_a_label_that_the_model_knows():
+    classifier = Classifier(**{**SMALL, "epochs": 1}).fit(TEXTS, ["0", "1"] * 80)
+    with pytest.raises(ValueError, match=r"none of the labels \(0, 1\) .* \('0', '1'\)"):
+        classifier.score(TEXTS, [0, 1] * 80)
+
+
+def test_data_frames_of_texts_and_of_flags():
+    texts = pd.DataFrame({"review": TEXTS})
+    flags = pd.DataFrame({name: [int(x == name) for x in LABELS] for name in ("sports", "food")})
+    classifier = Classifier(**{**SMALL, "epochs": 15}).fit(texts, flags)
+    assert classifier.classes_.tolist() == ["sports", "food"]
+    assert classifier.predict(texts[:1]).tolist() == [[1, 0]]
+    forms = (flags, flags[["food", "sports"]], flags.to_numpy(), flags.astype(bool))
+    (score,) = {classifier.score(texts, form) for form in forms}
+    assert score > 0.9
+    with pytest.raises(TypeError, match="one column, not a data frame of 2"):
+        classifier.predict(flags)
+
+
+def test_a_character_model_counts_the_texts_that_it_cuts():
+    texts, classifier = (
+        ["word " * 39, "word " * 40, "word " * 41, "a b"],
+        Classifier(model="charcnn", max_length=200, epochs=1, dev_fraction=0),
+    )
+    with pytest.warns(UserWarning, match="1 of 4 texts are longer"):
+        classifier.fit(texts, [0, 1, 0, 1])
+    assert classifier.evaluate(texts, [0, 1, 0, 1]).cut_texts == 1

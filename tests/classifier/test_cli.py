@@ -1,5 +1,3 @@
-import csv
-import io
 import json
 import re
 import shutil
@@ -14,33 +12,13 @@ import torch
 import fastcnn
 from fastcnn.backends import cpu
 from fastcnn.cli import comparison, demo, inputs, main
+from fastcnn.datafiles import lines as files
 from fastcnn.pipeline import model as model_module
-from fastcnn.text import files
 from fastcnn.training import plots
 from fastcnn.training.recipe import SETTINGS
-from tests.classifier.sample import LABELS, SAMPLE, SMALL, TEXTS
+from tests.classifier.sample import LABELS, OPTIONS, SAMPLE, TEXTS, rows_of
 
-OPTIONS = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL.items()]
 CLASSES = ["体育", "财经", "科技", "$美食$"]
-
-
-@pytest.fixture
-def run(capsys, monkeypatch):
-    def run(*arguments, stdin="", status=0):
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
-        try:
-            code = main([str(argument) for argument in arguments])
-        except SystemExit as exit:
-            code = exit.code
-        captured = capsys.readouterr()
-        assert code == status, captured.err
-        return captured
-
-    return run
-
-
-def rows_of(output):
-    return list(csv.DictReader(io.StringIO(output, newline="")))
 
 
 def test_a_folder_from_training_to_pictures(run, tmp_path):

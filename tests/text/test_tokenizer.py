@@ -3,17 +3,18 @@ import importlib
 import pickle
 import subprocess
 import sys
+import unicodedata
 
 import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from fastcnn.datafiles.vectors import read_vectors
 from fastcnn.text import lexicon
 from fastcnn.text import tokenizer as tokenizer_module
 from fastcnn.text.lexicon import PAD, UNKNOWN
 from fastcnn.text.tokenizer import CUSTOM, NAMES, RULES, Tokenizer, is_unspaced
-from fastcnn.text.vectors import read_vectors
 from fastcnn.text.vocabulary import RESERVED, Corpus
 
 MIXED = "我是NBA的球员😀 臺灣ＡＢ don't"
@@ -172,3 +173,28 @@ def test_npz_vectors_need_their_words(tmp_path):
         read_vectors(tmp_path / "v.txt", TOKENS, tmp_path / "words.txt")
     with pytest.raises(ValueError, match="is binary"):
         read_vectors(tmp_path / "v.bin.gz", TOKENS)
+
+
+@pytest.mark.parametrize("name", ["char", "english", "whitespace", "jieba", "pinyin"])
+def test_decomposed_text_gives_the_composed_tokens_at_its_own_offsets(name):
+    composed = "Tiếng Việt, Grüße: 영화가 좋아요 がき 中文"
+    decomposed = unicodedata.normalize("NFD", composed)
+    tokenizer = Tokenizer(name, stop_words=[unicodedata.normalize("NFD", "việt")])
+    vocabulary, ids = Corpus.read(tokenizer, [composed], 99, 1).vocabulary(1, 99, 1, 0)
+    assert vocabulary.encode([decomposed], 99).ids.tolist() == ids.ids.tolist()
+    assert "việt" not in tokenizer(composed)
+    pieces = [
+        [(token, unicodedata.normalize("NFC", text[a:b])) for token, a, b in tokenizer.spans(text)]
+        for text in (composed, decomposed)
+    ]
+    assert pieces[0] == pieces[1]
+
+
+def test_a_word_of_count_0_is_split_by_its_own_tokenizer_alone(monkeypatch):
+    text, plain = "他来到了杭研大厦", Tokenizer("jieba")
+    assert "杭研" not in Tokenizer("jieba", dictionary=["杭研 0"])(text)
+    assert "杭研" in plain(text)
+    finalseg = sys.modules["jieba.finalseg"]
+    assert not finalseg.Force_Split_Words
+    monkeypatch.setattr(finalseg, "Force_Split_Words", {"杭研"})
+    assert "杭研" in plain(text)

@@ -1,14 +1,14 @@
-import csv
 import gzip
-import io
 import json
 
 import pytest
 
-from fastcnn.text import files
-from fastcnn.text.dataset import distinct_labels, file_for, find_files, read_training_file
-from fastcnn.text.layout import ReadOptions
-from fastcnn.text.reader import Reader
+from fastcnn.datafiles import lines as files
+from fastcnn.datafiles.dataset import count_labels, read_training_file
+from fastcnn.datafiles.folders import file_for, find_files
+from fastcnn.datafiles.layout import ReadOptions
+from fastcnn.datafiles.reader import Reader
+from tests.datafiles.files import read, table
 
 NAMES = ["sports", "财经", "food"]
 ROWS = [
@@ -16,12 +16,6 @@ ROWS = [
     for n in range(12)
 ]
 NUMBER = {name: number for number, name in enumerate(NAMES)}
-
-
-def table(rows, **options):
-    stream = io.StringIO()
-    csv.writer(stream, lineterminator="\n", **options).writerows(rows)
-    return stream.getvalue()
 
 
 def lines(pattern):
@@ -62,19 +56,6 @@ SAVED = {
     "old mac": lambda text: text.replace("\n", "\r"),
     "blank lines": lambda text: "\n" + text.replace("\n", "\n \n").rstrip(),
 }
-
-
-@pytest.fixture
-def write(tmp_path):
-    def write(name, text, encoding="utf-8"):
-        (tmp_path / name).write_bytes(text.encode(encoding))
-        return tmp_path / name
-
-    return write
-
-
-def read(path, **options):
-    return [(row.text, row.label) for row in read_training_file(path, ReadOptions(**options))[0]]
 
 
 def squeezed(rows):
@@ -178,7 +159,7 @@ def test_other_encodings_need_the_option(write, encoding):
         ("a.jsonl", JSONL + '{"text": \n', "line 13: not valid JSON"),
         ("a.txt", LAYOUTS["fasttext.txt"] + "bare\n", "line 13: no __label__ label"),
         ("a.csv", "text,a,b\n" + "some text,0,1\n" * 12 + "more,x,1\n", "line 14: expected 0 or 1"),
-        ("a.json", json.dumps([{"text": "a"}], indent=1), "JSON array"),
+        ("a.json", json.dumps([{"text": "a", "label": "b"}, 3]), "item 2: not a JSON object"),
         ("a.csv", "text,label\n", "no rows"),
         ("a.csv", "\n", "empty"),
         ("a.csv.gz", "not gzip", "not a complete gzip file"),
@@ -219,7 +200,7 @@ def test_a_class_file_that_does_not_fit_is_refused(write):
     write("class.txt", "only\ntwo\n")
     with pytest.raises(ValueError, match="--classes none"):
         read(path)
-    assert distinct_labels(read_training_file(path, classes="none")[0]) == {"0", "1", "2"}
+    assert set(count_labels(read_training_file(path, classes="none")[0])) == {"0", "1", "2"}
 
 
 @pytest.mark.parametrize("top", ["Label", "# one class to a line"])
@@ -257,7 +238,7 @@ def test_a_total_row_is_no_data(write, name, total):
         rows, source = read_training_file(path)
         assert [row[1:] for row in rows] == ROWS
         for needs_labels in (True, False):
-            reader = source.reader(path, ReadOptions(), NAMES, needs_labels)
+            reader = Reader(path, ReadOptions(), source.expected(NAMES, needs_labels))
             assert [row.text for row in reader] == [text for text, _ in ROWS]
     assert len(caught) == 3
 

@@ -1,4 +1,4 @@
-"""Splitting lines into fields, for each file format. Which field means what is in columns.py."""
+"""Splitting lines into fields, for each text format."""
 
 import csv
 import json
@@ -7,60 +7,66 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from fastcnn.text.files import MAX_LINE
+from fastcnn.datafiles.layout import LABEL_PREFIX
+from fastcnn.datafiles.lines import MAX_LINE
+from fastcnn.datafiles.table import Record, RowError
 
 Line = tuple[int, str]  # with its number
-# A line number and its fields: a list of strings, or an object for JSON Lines and fastText.
-Record = tuple[int, Any]
 
-LABEL_PREFIX = "__label__"
 _FASTTEXT_LABEL = re.compile(rf"(?:^|\s){LABEL_PREFIX}(\S+)")
 _QUOTED = re.compile(r'"([^"]*(?:""[^"]*)*)"')
 _UNCLOSED_QUOTE = re.compile(r'(?:^|\t)"[^"]*(?:""[^"]*)*$')
 _MAX_QUOTED_LINES = 1000
-# Numbers stay as written, like the labels of every other format. NaN is pandas's missing value.
-_JSON = json.JSONDecoder(
-    parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False
-)
+_JSON = json.JSONDecoder(strict=False)
+NO_QUOTES = "if quotes are plain characters in this file, pass --no-quotes"
 
 
-class RowError(ValueError):
-    """A fault in one row. The reader adds the file's name."""
-
-    def __init__(self, line: int, problem: str) -> None:
-        super().__init__(f"line {line}: {problem}")
+def parse_json(text: str, first_line: int) -> Any:
+    try:
+        return _JSON.decode(text)
+    except (ValueError, RecursionError) as error:
+        line, problem = getattr(error, "lineno", 1), getattr(error, "msg", error)
+        raise RowError(first_line + line - 1, f"not valid JSON ({problem})") from None
 
 
 def json_records(lines: Iterable[Line]) -> Iterator[Record]:
     for number, line in lines:
-        if not line.strip():
-            continue
-        try:
-            fields = _JSON.decode(line)
-        except (json.JSONDecodeError, RecursionError) as error:
-            raise RowError(number, f"not valid JSON ({getattr(error, 'msg', error)})") from None
-        if not isinstance(fields, dict):
-            raise RowError(number, "not a JSON object")
-        yield number, fields
+        if line and not line.isspace():
+            if not isinstance(fields := parse_json(line, number), dict):
+                raise RowError(number, "not a JSON object")
+            yield number, fields
 
 
 def fasttext_records(lines: Iterable[Line]) -> Iterator[Record]:
+    """A row's label, or a list if it has several or none; and its text."""
     for number, line in lines:
         if line.strip():
-            labels = [label.rstrip(",") for label in _FASTTEXT_LABEL.findall(line)]
-            if not labels:
-                raise RowError(number, f"no {LABEL_PREFIX} label")
-            text = _FASTTEXT_LABEL.sub("", line).strip().removeprefix(", ")
-            yield number, {"label": labels if len(labels) > 1 else labels[0], "text": text}
+            parts = _FASTTEXT_LABEL.split(line)
+            labels = [label.rstrip(",") for label in parts[1::2]]
+            text = "".join(parts[::2]).strip().removeprefix(", ")
+            yield number, (labels[0] if len(labels) == 1 else labels, text)
 
 
-def space_records(lines: Iterable[Line]) -> Iterator[Record]:
+def space_records(lines: Iterable[Line], label_last: bool) -> Iterator[Record]:
     for number, line in lines:
-        if fields := line.split(maxsplit=1):
+        if label_last and (fields := line.rsplit(maxsplit=1)):
+            yield number, ["", *fields][-2:]
+        elif fields := line.split(maxsplit=1):
             yield number, [*fields, ""][:2]
 
 
-def csv_records(
+def delimited_records(
+    lines: Iterable[Line], delimiter: str, width: int, quotes: bool | None, strict: bool = True
+) -> Iterator[Record]:
+    """Rows that should have `width` fields."""
+    if quotes is False or len(delimiter) > 1:
+        return ((number, line.split(delimiter)) for number, line in lines)
+    if delimiter == "\t" and not quotes:
+        return _tab_records(lines, width)
+    return _csv_records(lines, delimiter, strict, skip_spaces=width != 1)
+
+
+def _csv_records(
     lines: Iterable[Line], delimiter: str, strict: bool = True, skip_spaces: bool = True
 ) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
@@ -78,7 +84,7 @@ def csv_records(
             yield numbers[0], fields
             numbers.clear()
     except csv.Error as error:
-        raise RowError(numbers[0], f"unbalanced quotes ({error})") from None
+        raise RowError(numbers[0], f"unbalanced quotes ({error}); {NO_QUOTES}") from None
 
 
 def _unquoted(field: str) -> str:
@@ -86,7 +92,7 @@ def _unquoted(field: str) -> str:
     return match[1].replace('""', '"') if match else field
 
 
-def tab_records(lines: Iterable[Line], width: int) -> Iterator[Record]:
+def _tab_records(lines: Iterable[Line], width: int) -> Iterator[Record]:
     """Tab-separated rows of `width` fields, in which a quote is usually just a character.
 
     Quotes join lines or hide tabs, as spreadsheets write them, only where the lines would not
@@ -120,7 +126,7 @@ def tab_records(lines: Iterable[Line], width: int) -> Iterator[Record]:
             more = continuation(line) if _UNCLOSED_QUOTE.search(line) else []
             if more or not is_whole(line):
                 try:
-                    rows = list(csv_records(enumerate([line, *more]), "\t"))
+                    rows = list(_csv_records(enumerate([line, *more]), "\t"))
                 except RowError:
                     rows = []
                 if len(rows) == 1 and len(rows[0][1]) == width:

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastcnn.text.files import StrPath, data_suffix, read_utf8_lines
+from fastcnn.datafiles.lines import StrPath, data_suffix, read_utf8_lines
+from fastcnn.text.composition import compose
 from fastcnn.text.lexicon import fold
 
 Vectors = NDArray[np.float32]
@@ -34,7 +35,7 @@ def read_vectors(
         raise ValueError(f"{path} names its own words; vector_words is for an .npz")
     entries = _npz_entries(path, words) if is_npz else _text_entries(path)
     for place, word, values in entries:
-        token = fold(word).strip()
+        token = fold(compose(word)).strip()
         row = rows.get(token)
         # "Apple" stands in for "apple" only until "apple" itself comes.
         if row is None or (found[row] and token != word):

@@ -1,0 +1,114 @@
+"""Which of a training file's columns are the text: a body of sentences, and its title if any.
+
+Other words in a table are metadata. Where more than one reading remains, it asks.
+"""
+
+import re
+from collections.abc import Sequence
+
+from fastcnn.datafiles.columns import Column
+from fastcnn.datafiles.questions import ask
+
+_FIRST_WORD = re.compile(r"[^\W\d_]+")
+_PLACE = re.compile(r"[^,]{1,30}(, ?[^,]{1,20}){1,3}")
+
+
+def choose_texts(
+    free: list[Column], columns: Sequence[Column], labels: Sequence[Column], has_names: bool
+) -> list[Column]:
+    """`free` are the columns other than the labels. Several are joined in the file's order."""
+    wordy = _wordy(free)
+    if len(wordy) == 1:
+        (only,) = wordy
+        if (
+            len(free) > 1
+            and only.repeats
+            and not (only.is_prose or only.named.body_rank or only.named.is_title)
+        ):
+            raise ask("text", free, columns)  # metadata, in a file that has lost its text
+        return wordy
+    found = _by_names(wordy) if has_names else _by_values(wordy, columns, labels)
+    if not found:
+        raise ask("text", wordy or free or columns, columns, wordy)
+    body = _longest(found)
+    return [c for c in wordy if c is body or (c in found and not _gives_away(c, labels))]
+
+
+def _longest(columns: list[Column]) -> Column:
+    return max(columns, key=lambda column: column.mean_length)
+
+
+def _wordy(free: list[Column]) -> list[Column]:
+    """The columns that could be text."""
+    free = [column for column in free if not column.named.is_id_or_date]
+    if any(column.named.body_rank == 2 and column.has_values for column in free):
+        free = [c for c in free if c.named.is_text or c.is_prose]  # no others could matter
+    found = [column for column in free if column.named.is_text or column.is_wordy]
+    if any(column.has_values and (column.named.is_text or column.is_prose) for column in found):
+        found = [column for column in found if column.has_values]
+    if len(found) > 1:
+        # One with few values is metadata, and may well give the label away. But texts repeat too.
+        body = _longest(found)
+        stays = body if body.is_prose or body.named.body_rank else None
+        found = [column for column in found if column is stays or not column.repeats] or found
+    # Failing all else, texts may be words with digits, such as the names of files or chemicals.
+    return found or [c for c in free if c.has_values and not (c.is_numeric or c.is_date)]
+
+
+def _by_names(wordy: list[Column]) -> list[Column]:
+    titles = [column for column in wordy if column.named.is_title]
+    others = [column for column in wordy if column not in titles]
+    prose = [column for column in others if column.is_prose]
+    bodies = [column for column in others if column.named.body_rank == 2]
+    if not bodies:
+        named = [column for column in others if column.named.body_rank]
+        bodies = [column for column in named if column in prose] or prose or named
+        if len(bodies) != 1:
+            return [] if bodies else titles
+    words = max(column.words for column in bodies)
+    if not bodies[0].named.body_rank:  # nothing but its length says that it is the body
+        is_clear = all(title.words * 1.5 <= words for title in titles)
+    else:
+        longer = [column for column in prose if column.words > 2 * words]
+        is_clear = not longer or any(column.named.words == ["text"] for column in bodies)
+    return titles + bodies if is_clear else []
+
+
+def _by_values(
+    wordy: list[Column], columns: Sequence[Column], labels: Sequence[Column]
+) -> list[Column]:
+    """With no header: all that are sentences, or a title and body after a class's number."""
+    phrases = [column for column in wordy if column.words >= 1.5]
+    if len(phrases) > 1 and any(c.words < 8 and c.mostly(_PLACE.fullmatch, 0.6) for c in phrases):
+        return []
+    if list(columns) == [*labels, *wordy] and all(label.is_numeric for label in labels):
+        return wordy if wordy and wordy[-1] is _longest(wordy) else []
+    return phrases if all(column.is_prose for column in phrases) else []
+
+
+def _gives_away(column: Column, labels: Sequence[Column]) -> bool:
+    if len(labels) != 1 or len(column.cells) < 10:
+        return False
+    return _spells_out(column, labels[0]) or _first_word_decides(column, labels[0])
+
+
+def _spells_out(column: Column, label: Column) -> bool:
+    if label.is_numeric or label.mean_length < 2:
+        return False
+    misses = 0
+    for cell, name in zip(column.cells, label.cells, strict=True):
+        misses += name.strip().lower() not in cell.lower()
+        if misses > len(column.cells) / 10:
+            return False
+    return True
+
+
+def _first_word_decides(column: Column, label: Column) -> bool:
+    decided: dict[str, str] = {}
+    for cell, name in zip(column.cells, label.cells, strict=True):
+        word = _FIRST_WORD.search(cell)
+        if word and (
+            decided.setdefault(word[0], name) != name or len(decided) > 2 * label.distinct
+        ):
+            return False
+    return 1 < len(decided) <= len(column.cells) / 4
