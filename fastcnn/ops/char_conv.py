@@ -37,33 +37,42 @@ def _is_symbolic(size: int) -> bool:
 
 def look_up(ids: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Conv1d of one-hot ids [B, L], as a sum of one column of weights per tap: [B, T, F]."""
-    filters, symbols, width = weight.shape
-    if _prefers_one_hot(weight):
-        extra = -symbols % 8  # tensor cores take channels in eights
-        dtype = compute_dtype(weight.device.type, weight.dtype)
-        vectors = torch.eye(symbols, symbols + extra, dtype=dtype, device=weight.device)
-        one_hot = F.embedding(ids, F.pad(vectors, (0, 0, 1, 0)))
-        return convolve(one_hot, F.pad(weight, (0, 0, 0, extra)), bias)
-    table = F.pad(weight.permute(2, 1, 0), (0, 0, 1, 0))  # a blank adds nothing
-    if _has_kernels(ids, weight):
-        if bias is not None:
-            table = torch.cat([table[:1] + bias, table[1:]])
-        return _LookUp.apply(ids.contiguous(), table.contiguous())
-    # Blanks are left out. They are most of the ids, and a GPU sums each row's gradient serially.
-    windows = ids.unfold(1, width, 1)
-    bags = (windows + torch.arange(width, device=ids.device) * (symbols + 1)) * (windows != 0)
-    rows = table.flatten(0, 1).contiguous()
-    scores = F.embedding_bag(bags.flatten(0, 1), rows, mode="sum", padding_idx=0)
-    scores = scores.view(bags.shape[0], bags.shape[1], filters)
-    return scores if bias is None else scores + bias
-
-
-def _prefers_one_hot(weight: Tensor) -> bool:
-    """On a GPU, cuDNN's convolution beats gathering unless the alphabet is large."""
-    if backends.choose(weight.device.type, weight.dtype) in ("cpu", backends.REFERENCE):
-        return False
+    on_gpu = backends.choose(weight.device.type, weight.dtype) not in ("cpu", backends.REFERENCE)
     dtype = compute_dtype(weight.device.type, weight.dtype)
-    return gpu.prefers_one_hot(int(weight.shape[1]), dtype)
+    if on_gpu and gpu.prefers_one_hot(int(weight.shape[1]), dtype):
+        return _convolve_one_hot(ids, weight, bias, dtype)
+    table = F.pad(weight.permute(2, 1, 0), (0, 0, 1, 0))  # a blank adds nothing
+    if on_gpu:
+        # Most ids are blanks, and a GPU would sum their gradients one after another.
+        scores = _sum_columns(ids, table, skip_blanks=True)
+        return scores if bias is None else scores + bias
+    if bias is not None:
+        table = torch.cat([table[:1] + bias, table[1:]])
+    if _has_kernels(ids, weight):
+        return _LookUp.apply(ids.contiguous(), table.contiguous())
+    return _sum_columns(ids, table, skip_blanks=False)
+
+
+def _convolve_one_hot(
+    ids: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    symbols = weight.shape[1]
+    extra = -symbols % 8  # tensor cores take channels in eights
+    vectors = torch.eye(symbols, symbols + extra, dtype=dtype, device=weight.device)
+    one_hot = F.embedding(ids, F.pad(vectors, (0, 0, 1, 0)))
+    return convolve(one_hot, F.pad(weight, (0, 0, 0, extra)), bias)
+
+
+def _sum_columns(ids: Tensor, table: Tensor, skip_blanks: bool) -> Tensor:
+    """`table` is [tap, id, filter]."""
+    width, rows, filters = table.shape
+    windows = ids.unfold(1, width, 1)
+    bags = windows + torch.arange(width, device=ids.device) * rows
+    if skip_blanks:
+        bags = bags * (windows != 0)
+    skipped, columns = 0 if skip_blanks else None, table.flatten(0, 1).contiguous()
+    scores = F.embedding_bag(bags.flatten(0, 1), columns, mode="sum", padding_idx=skipped)
+    return scores.view(bags.shape[0], bags.shape[1], filters)
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -216,3 +216,16 @@ def test_training_follows_the_references_loss(triton_target, route):
     with taking(route) as taken:
         assert list(losses(ours)) == pytest.approx(list(losses(theirs)), rel=2e-3)
     assert taken[-1] == route
+
+
+@pytest.mark.parametrize("route", [routes.ONE_HOT, routes.GATHERED])
+def test_the_character_net_compiles_with_either_first_layer(triton_target, route):
+    sizes = {"layers": [(8, 3, 2)], "hidden": 8, "length": 20}
+    model = fastcnn.LRNCharFCN(3, **sizes).eval().to(triton_target.device)
+    ids = torch.randint(70, (2, 20), device=triton_target.device)
+    torch.compiler.reset()
+    with taking(route) as taken:
+        logits = torch.compile(model, backend="aot_eager", fullgraph=True)(ids)
+    assert route in taken
+    with fastcnn.use_backend("reference"):
+        torch.testing.assert_close(logits, model(ids), rtol=1e-2, atol=1e-3)
