@@ -60,6 +60,10 @@ def _cell(text: str) -> str:
     return spreadsheet_text(text).replace("\r", " ").replace("\0", " ")
 
 
+def _kept_text(value: Any) -> str:
+    return output.json_line(value) if isinstance(value, list | dict) else cell_text(value)
+
+
 def _kept_names(names: Sequence[str], results: Sequence[str]) -> list[str]:
     """A kept column that is named like a result, as the true label may be, gets a prefix."""
     renamed = []
@@ -94,7 +98,7 @@ def run(arguments: argparse.Namespace) -> None:
         values: Sequence[Any], text: str, result: tuple[list[Any], list[float]]
     ) -> list[Any]:
         row: list[Any] = (
-            [*map(_cell, map(cell_text, values)), _cell(text)] if values else [_cell(text)]
+            [*map(_cell, map(_kept_text, values)), _cell(text)] if values else [_cell(text)]
         )
         labels, scores = result
         if is_set:

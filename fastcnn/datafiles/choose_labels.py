@@ -11,6 +11,7 @@ from fastcnn.datafiles.labels import find_separator
 from fastcnn.datafiles.questions import ask, unclear
 
 _FUNCTION_WORDS = {"the", "a", "an", "this", "that", "it", "i", "we", "my", "he", "she", "they"}
+_FUNCTION_WORDS |= {"what", "how", "why", "when", "where", "can", "do", "is", "please"}
 
 
 def choose_labels(
@@ -20,10 +21,12 @@ def choose_labels(
     if len(free) + has_text < 2:
         raise ValueError("only one column has values, not a text and a label; see --delimiter")
     named = _best_named(free)
-    if len(named) == 1:
+    if len(named) == 1 and (named[0].named.label_rank > 1 or not has_names or not named[0].is_flag):
         return named
+    flags = [column for column in free if has_names and column.is_flag]
+    if len(named) == 1:  # such as off_topic, which may be one label of several
+        return flags if len(flags) > 2 and _are_label_flags(flags) else named
     found = named or without_id_twins([column for column in free if _could_be_label(column)])
-    flags = [c for c in free if has_names and c.is_flag and not c.named.is_id_or_date]
     if len(flags) > 1 and set(found) <= set(flags):
         if _are_label_flags(flags):
             return flags
@@ -96,13 +99,13 @@ def check_first_words(label: Column, text: Column) -> None:
     if label.is_numeric:
         is_prose = not label.repeats and label.filled > 4
     else:
-        lone = sum(count == 1 for count in counts.values())
+        lone = sum(count == 1 for word, count in counts.items() if word.isalpha())
         ends = {re.split(r"\W", cell[-30:].strip())[-1] for cell in text.cells}
         is_prose = (
             lone > 2 + label.filled / 100
             or len(_FUNCTION_WORDS.intersection(map(str.lower, counts))) > 1
             or (label.mostly(str.istitle) and text.mostly(lambda value: value[0].islower(), 0.6))
-            or (label.filled >= 20 and 1 < len(ends - {""}) < len(counts))
+            or (label.filled >= 20 and 1 < len(ends - {""}) <= len(counts))
         )
     if is_prose:
         problem = "the lines' first words do not look like labels"

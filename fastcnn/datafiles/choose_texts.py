@@ -18,14 +18,7 @@ def choose_texts(
 ) -> list[Column]:
     """`free` are the columns other than the labels. Several are joined in the file's order."""
     wordy = _wordy(free)
-    if len(wordy) == 1:
-        (only,) = wordy
-        if (
-            len(free) > 1
-            and only.repeats
-            and not (only.is_prose or only.named.body_rank or only.named.is_title)
-        ):
-            raise ask("text", free, columns)  # metadata, in a file that has lost its text
+    if len(wordy) == 1 and (len(free) == 1 or not wordy[0].repeats or _is_body(wordy[0])):
         return wordy
     found = _by_names(wordy) if has_names else _by_values(wordy, columns, labels)
     if not found:
@@ -34,23 +27,31 @@ def choose_texts(
     return [c for c in wordy if c is body or (c in found and not _gives_away(c, labels))]
 
 
+def _volume(column: Column) -> float:
+    return column.words * column.filled
+
+
 def _longest(columns: list[Column]) -> Column:
     return max(columns, key=lambda column: column.mean_length)
 
 
+def _is_body(column: Column) -> bool:
+    return bool(column.named.body_rank) or column.is_prose
+
+
 def _wordy(free: list[Column]) -> list[Column]:
-    """The columns that could be text."""
+    """The columns that could be text. A name does not make one of counts or links so."""
     free = [column for column in free if not column.named.is_id_or_date]
-    if any(column.named.body_rank == 2 and column.has_values for column in free):
-        free = [c for c in free if c.named.is_text or c.is_prose]  # no others could matter
-    found = [column for column in free if column.named.is_text or column.is_wordy]
-    if any(column.has_values and (column.named.is_text or column.is_prose) for column in found):
-        found = [column for column in found if column.has_values]
+    bodies = [c for c in free if c.named.body_rank == 2 and c.is_wordy]
+    # Beside a named body only titles and sentences matter, which spares looking at the rest.
+    found = [c for c in free if (c.is_prose if bodies and not c.named.is_text else c.is_wordy)]
     if len(found) > 1:
         # One with few values is metadata, and may well give the label away. But texts repeat too.
-        body = _longest(found)
-        stays = body if body.is_prose or body.named.body_rank else None
+        stays = body if _is_body(body := _longest(found)) else None
         found = [column for column in found if column is stays or not column.repeats] or found
+    named = [column for column in free if column.named.body_rank == 2]
+    if named and all(column.repeats and not _is_body(column) for column in found):
+        return named[:1] if len(named) == 1 else found  # numbers or codes, or empty
     # Failing all else, texts may be words with digits, such as the names of files or chemicals.
     return found or [c for c in free if c.has_values and not (c.is_numeric or c.is_date)]
 
@@ -63,14 +64,22 @@ def _by_names(wordy: list[Column]) -> list[Column]:
     if not bodies:
         named = [column for column in others if column.named.body_rank]
         bodies = [column for column in named if column in prose] or prose or named
-        if len(bodies) != 1:
-            return [] if bodies else titles
-    words = max(column.words for column in bodies)
-    if not bodies[0].named.body_rank:  # nothing but its length says that it is the body
-        is_clear = all(title.words * 1.5 <= words for title in titles)
+    if not bodies:
+        return titles
+    most = max(bodies, key=lambda column: column.filled)
+    bodies = [body for body in bodies if body.filled * 2 > most.filled]  # the rest are notes
+    if len(bodies) > 1 and most.named.body_rank < 2:
+        return []
+    if not most.named.body_rank:  # nothing but its length says that it is the body
+        is_clear = all(title.words * 1.5 <= most.words for title in titles)
     else:
-        longer = [column for column in prose if column.words > 2 * words]
-        is_clear = not longer or any(column.named.words == ["text"] for column in bodies)
+        rivals = (
+            c for c in prose if not (c.named.body_rank == 2 or c.named.is_about or c in bodies)
+        )
+        # The surer the name, the more other sentences may be left out on its word.
+        most_left_out = (0.75 if most.named.body_rank == 2 else 0.2) * max(map(_volume, bodies))
+        is_text = any(body.named.words == ["text"] for body in bodies)
+        is_clear = is_text or all(_volume(rival) < most_left_out for rival in rivals)
     return titles + bodies if is_clear else []
 
 

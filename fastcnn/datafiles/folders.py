@@ -31,8 +31,9 @@ _NOT_DATA = (
     ".onnx",
 )
 _OWN_FILES = ("model.json", "vocabulary.json", "checkpoint.safetensors")  # which fastcnn writes
-_HIDDEN = (".", "~$", "__", "readme", "license", "thumbs.db", "desktop.ini", "events.out.")
+_HIDDEN = (".", "~$", "__", "thumbs.db", "desktop.ini", "events.out.")
 _NO_CLASS = re.compile(rf"({'|'.join(_ROLES.values())}|vocab|stop_?words)([\W_]|$)", re.IGNORECASE)
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)([.-].*|_(en|zh|cn)\b.*)?", re.IGNORECASE)
 _UNLABELLED = re.compile("unsup|unlabell?ed", re.IGNORECASE)
 
 
@@ -42,13 +43,15 @@ def _entries(folder: StrPath) -> list[Path]:
     ]
 
 
-def _files(folder: StrPath) -> list[Path]:
+def _files(folder: StrPath, also: str = "") -> list[Path]:
+    """Those that may be data, or that have the suffix `also`."""
     return [
         path
         for path in _entries(folder)
         if path.is_file()
         and path.name.lower() not in CLASS_FILES + _OWN_FILES
-        and data_suffix(path) not in _NOT_DATA
+        and not _ABOUT_THE_DATA.fullmatch(path.name)
+        and (data_suffix(path) not in _NOT_DATA or data_suffix(path) == also)
     ]
 
 
@@ -61,7 +64,7 @@ def _subfolders(folder: StrPath) -> list[Path]:
 
 
 def _documents(folder: Path) -> Iterator[Path]:
-    yield from _files(folder)
+    yield from _files(folder, also=".md")
     for inner in _subfolders(folder):
         if not inner.is_symlink():  # which could lead in a circle
             yield from _documents(inner)
@@ -77,9 +80,16 @@ def _text_files_first(files: list[Path]) -> list[Path]:
     return [path for path in files if data_suffix(path) not in BINARY_SUFFIXES] or files
 
 
+def _split_folders(folder: StrPath) -> list[Path]:
+    """None if, beside billing and refunds, a folder named training is only one more class."""
+    inner = _subfolders(folder)
+    classes = [path for path in _class_folders(folder) if not _NO_CLASS.search(path.name)]
+    return [path for path in inner if not classes or _class_folders(path) or _lone_file(path)]
+
+
 def file_for(role: str, folder: StrPath) -> Path | None:
     """The file or folder of classes in `folder` that is named for "train", "dev" or "test"."""
-    for paths in (_files(folder), _subfolders(folder)):
+    for paths in (_files(folder), _split_folders(folder)):
         # train.csv is meant, rather than train_large.csv, where both exist.
         for edge in (r"\.", r"[\W_]"):
             pattern = re.compile(rf"(^|{edge})({_ROLES[role]})({edge}|$)", re.IGNORECASE)
@@ -125,6 +135,10 @@ def _why_not_a_class(name: str, path: Path, encoding: str | None) -> str | None:
     if Name(name).is_usual or _NO_CLASS.match(name):
         return f"{path.name} is not named like a class"
     lines = list(islice(read_lines(path, encoding), BLOCK_ROWS))
+    if len(set(lines)) * 4 <= len(lines) and not any(
+        " " in line or len(line) > 20 for line in lines
+    ):
+        return f"{path.name} looks like a list of labels"
     format, delimiter = detect_format(lines, "") or (None, None)
     numbered = format == "space" and all(
         line.split()[0].isdigit() for line in lines if line.strip()

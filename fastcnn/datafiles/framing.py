@@ -13,6 +13,7 @@ from fastcnn.datafiles.table import BLOCK_ROWS, Block, Record, RowError, Table, 
 from fastcnn.text.lexicon import UNSPACED
 
 MAX_TITLES = 8
+_HEADER_OR_DATA = "a header or data? Pass --header or --no-header"
 _TOTAL = re.compile(
     r"((grand |sub)?totals?|sum|count|合计|总计|小计|合計|總計)[:：]?", re.IGNORECASE
 )
@@ -47,10 +48,19 @@ def _fits(column: Column) -> bool:
     return column.name in column.tally() or (column.is_numeric and is_number(column.name))
 
 
-def _is_a_word_above_sentences(column: Column) -> bool:
-    if not (re.fullmatch(r"\w+", column.name) and _is_short(column.name, 1) and column.is_prose):
+def _is_a_name_above_sentences(column: Column) -> bool:
+    is_word = re.fullmatch(r"\w+", column.name) and _is_short(column.name, 1)
+    if not (is_word or (column.named.body_rank and _is_short(column.name, 2))):
         return False
-    return column.mostly(lambda value: not _is_short(value, 2))
+    return column.is_prose and column.mostly(lambda value: not _is_short(value, 2))
+
+
+def _numbers_the_columns(fields: list[str], below: Sequence[Record]) -> bool:
+    """The row 0, 1, 2 that pandas writes above columns that have no names."""
+    numbers = fields[1:] if fields[:1] == [""] else fields
+    if numbers != [str(place) for place in range(len(numbers))]:
+        return False
+    return any(column.name and column.is_prose for column in _columns_under(fields, below))
 
 
 class Framing:
@@ -71,6 +81,8 @@ class Framing:
 
     def _count_titles(self, rows: list[Record], width: int, unit: str) -> int:
         """Titles are rows above a header, or lone cells that are no label."""
+        if rows and self._stated is None and _numbers_the_columns(rows[0][1], rows[1:]):
+            return 1
         first_cells = [fields[0].strip() for _, fields in rows]
         start = 0
         for index, (place, fields) in enumerate(rows[: MAX_TITLES + 1]):
@@ -103,22 +115,28 @@ class Framing:
             return False
         if sum(cell in known for cell in cells) == 1 or any(map(_fits, columns)):
             # One cell reads as a label, but a header may be named after its class.
-            words = [column.name for column in columns if _is_a_word_above_sentences(column)]
-            if any(map(self.is_name, words)):
+            words = list(filter(_is_a_name_above_sentences, columns))
+            if any(self.is_name(column.name) or column.named.body_rank for column in words):
                 return True
             if words and len(below) >= 10 and all(map(_is_short, cells)):
-                raise RowError(place, "a header or data? Pass --header or --no-header", unit)
+                raise RowError(place, _HEADER_OR_DATA, unit)
             return False
-        if self._has_names(fields):
+        if self._has_names(fields) or any(c.is_numeric and c.named.mentions_label for c in columns):
             return True
         # Words above several columns of numbers; or short cells, and one above numbers or above
         # values that all repeat.
         above_numbers = sum(column.is_numeric and bool(column.name) for column in columns)
         repeats = any(c.filled >= 4 and min(c.tally().values()) > 1 for c in columns)
         named_text = any(c.named.body_rank and c.is_prose for c in columns)
-        return above_numbers > 1 or (
-            all(map(_is_short, cells)) and (above_numbers > 0 or repeats or named_text)
-        )
+        if all(map(_is_short, cells)) or above_numbers > 1:
+            return above_numbers > 0 or repeats or named_text
+        # A long cell, such as a survey's question, beside a word that is none of a few classes.
+        classes = [
+            c for c in columns if c.name and c.filled >= 20 and not c.is_numeric and c.repeats
+        ]
+        if not known and any(min(column.tally().values()) >= 10 for column in classes):
+            raise RowError(place, _HEADER_OR_DATA, unit)
+        return False
 
     def frame(self, table: Table, records: Iterator[Record], width: int) -> Table:
         """Fill `table` from rows that should have `width` fields."""

@@ -40,3 +40,13 @@ def swallowed_rows(
         if all(len(line) == len(columns) and line[at].strip() in labels for line in lines):
             return row, f"a quoted text holds what look like rows; {NO_QUOTES}, or else --quotes"
     return None
+
+
+def rejected_rows(columns: Sequence[Column]) -> tuple[int, str] | None:
+    """Prodigy keeps a label on the rows for which an annotator turned it down."""
+    for column in columns:
+        if column.name == "answer" and column.tally().keys() <= {"accept", "reject", "ignore"}:
+            for row, answer in enumerate(column.cells):
+                if answer in ("reject", "ignore"):
+                    return row, f"its answer is {answer!r}; keep only the rows that were accepted"
+    return None

@@ -12,14 +12,15 @@ _TASKS = _LABEL | {"sentiment", "intent", "topic", "polarity", "emotion", "stanc
 _GENERIC = {"class", "classes", "category", "categories", "cats", "target", "tag", "tags", "y"}
 _GENERIC |= {"类别", "分类"}
 _VERDICTS = {"rating", "stars", "star", "score", "grade", "评分", "星级"}
-_TITLES = {"title", "headline", "subject", "标题"}
+_TITLES = {"title", "titles", "headline", "subject", "标题"}
 _BODIES = {"text", "texts", "content", "sentence", "body", "description", "review", "comment"}
 _BODIES |= {"message", "question", "abstract", "article", "document", "tweet", "query"}
 _BODIES |= {"文本", "内容", "正文", "评论", "句子"}
-_IDS = {"id", "ids", "idx", "index", "uuid", "guid", "qid", "unnamed", "序号", "编号"}
+_IDS = {"id", "ids", "idx", "index", "uuid", "guid", "qid", "rowid", "unnamed", "序号", "编号"}
 _DATES = {"date", "datetime", "time", "timestamp", "created", "updated", "at", "日期", "时间"}
 _FACTS = {"verified", "retweet", "edited", "deleted", "active", "premium", "paid", "flag"}
-_ABOUT = {"user", "author", "product", "company", "job", "profile", "item", "用户", "商品"}
+_ABOUT = {"user", "author", "profile", "product", "item", "company", "job", "用户", "商品"}
+_ABOUT |= {"address", "location", "place"}
 # Chinese has no spaces, so known words are split out of a name, as in 商品评论.
 _CHINESE = [
     w for w in _TASKS | _GENERIC | _TITLES | _BODIES | _IDS | _DATES | _ABOUT if not w.isascii()
@@ -45,12 +46,14 @@ class Name:
         """How surely it names the label: 3 for "label" itself, down to 0 for not at all."""
         if self._only in _TASKS | _GENERIC:
             return 3 if self._only in _LABEL else 2
+        if self._last in _LABEL:
+            return 2
         qualified = len(self.words) == 2 and self._last in _IDS | {"name", "text"}
         return int(self._last in _TASKS or (qualified and self.words[0] in _TASKS | _GENERIC))
 
     @property
     def is_generic_label(self) -> bool:
-        return bool(self.label_rank) and _TASKS.isdisjoint(self.words)
+        return bool(self.label_rank) and not self.mentions_label
 
     @property
     def is_verdict(self) -> bool:
@@ -66,7 +69,7 @@ class Name:
         """2 for a name such as "text", 1 for one that ends so, as "Review Text" does, else 0."""
         if _is_body(self._only):
             return 2
-        return int(_is_body(self._last) and not self.label_rank and self.words[0] not in _ABOUT)
+        return int(_is_body(self._last) and not self.label_rank and not self.is_about)
 
     @property
     def is_text(self) -> bool:
@@ -77,6 +80,15 @@ class Name:
         return self._last in _IDS | _DATES and not self.label_rank
 
     @property
+    def is_about(self) -> bool:
+        """It tells of a row's author or subject, as user_description does."""
+        return not _ABOUT.isdisjoint(self.words)
+
+    @property
+    def mentions_label(self) -> bool:
+        return not _TASKS.isdisjoint(self.words)
+
+    @property
     def is_fact(self) -> bool:
         """A yes-or-no fact about a row, such as verified or has_photo."""
         return self.words[:1] == ["has"] or not _FACTS.isdisjoint(self.words)
@@ -84,7 +96,7 @@ class Name:
     @property
     def is_usual(self) -> bool:
         """Whether it is one that headers have and data seldom does."""
-        return self.is_text or self.label_rank > 1 or self._only in _IDS
+        return self.is_text or self._only in _TASKS | _GENERIC | _IDS
 
 
 def _is_body(word: str) -> bool:

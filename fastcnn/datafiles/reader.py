@@ -17,7 +17,7 @@ from fastcnn.datafiles.folders import read_class_folder
 from fastcnn.datafiles.labels import Coding, Labelling
 from fastcnn.datafiles.layout import FIXED_FORMATS, LABEL_PREFIX, Expected, Layout, ReadOptions
 from fastcnn.datafiles.lines import STDIN, StrPath, data_suffix, display_name
-from fastcnn.datafiles.misfits import stray_header, swallowed_rows
+from fastcnn.datafiles.misfits import rejected_rows, stray_header, swallowed_rows
 from fastcnn.datafiles.questions import selected
 from fastcnn.datafiles.recall import NoLabels, Recall
 from fastcnn.datafiles.table import ABSENT, Block, RowError, Table, cell_texts
@@ -65,7 +65,7 @@ class Reader:
         with self._naming_the_file():
             self.table = open_table(path, self._options, self._expected)
             self._read = list(islice(self.table.blocks, 1 if self._expected.labels else None))
-            if not self._read:
+            if not any(block.columns for block in self._read):
                 raise ValueError("there are no rows")
             names = dict.fromkeys(chain.from_iterable(block.columns for block in self._read))
             self.layout = self._choose([Column(name, self._cells(name)) for name in names])
@@ -115,7 +115,7 @@ class Reader:
             labels = labels or recall.labels(free)
             if needs_labels and not labels:
                 found = ", ".join(column.name for column in columns)
-                raise NoLabels(f"no column holds the model's labels; the columns are {found}")
+                raise NoLabels(f"no column holds the model's labels ({found}); see --label-column")
             return texts or recall.texts([c for c in free if c not in labels], labels), labels
         filled = [column for column in free if column.has_values]
         labels = labels or choose_labels(filled, columns, table.has_names, bool(texts))
@@ -124,7 +124,7 @@ class Reader:
 
     def _choose(self, columns: list[Column]) -> Layout:
         table, options, like = self.table, self._options, self._expected.layout
-        recall = Recall(columns, table.has_names, self._expected) if self._expected.labels else None
+        recall = Recall(columns, table, self._expected) if self._expected.labels else None
         texts, labels = self._roles(columns, recall)
         self.first_rows = len(columns[0].cells)
         # Whether those rows have the model's labels throughout, as plain lines hardly would.
@@ -136,13 +136,10 @@ class Reader:
         separator = options.label_separator
         if like or table.format == "classes":
             separator = separator or (like.label_separator if like else None) or "none"
-        self._coding = Coding(self._values, separator, (like and like.one_hot) or None)
-        if not recall and table.format in ("table", "sheet") and len(labels) == 1:
-            misfit = options.header is None and stray_header(labels[0], texts[0], self._values)
-            if not misfit and table.delimiter and options.quotes is None:
-                misfit = swallowed_rows(columns, labels[0], texts, table.delimiter, self._values)
-            if misfit:
-                raise RowError(self._place(misfit[0]), misfit[1], table.unit)
+        one_hot = like.one_hot if like and (like.one_hot or like.several) else None
+        self._coding = Coding(self._values, separator, one_hot)
+        if not recall and len(labels) == 1 and (misfit := self._misfit(columns, texts, labels[0])):
+            raise RowError(self._place(misfit[0]), misfit[1], table.unit)
         several = len(labels) > 1 or bool(self._coding.separator) or self._coding.has_lists
         return Layout(
             table.format,
@@ -156,6 +153,17 @@ class Reader:
             several=several or bool(like and like.several),
             quotes=options.quotes,
         )
+
+    def _misfit(
+        self, columns: list[Column], texts: list[Column], label: Column
+    ) -> tuple[int, str] | None:
+        table, options = self.table, self._options
+        found = None if options.label_columns else rejected_rows(columns)
+        if table.format in ("table", "sheet") and options.header is None:
+            found = found or stray_header(label, texts[0], self._values)
+        if table.delimiter and options.quotes is None:
+            found = found or swallowed_rows(columns, label, texts, table.delimiter, self._values)
+        return found
 
     def __iter__(self) -> Iterator[Row]:
         for block, texts, labels in self.blocks():

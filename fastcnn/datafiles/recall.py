@@ -11,6 +11,7 @@ from fastcnn.datafiles.labels import SEPARATORS, Coding
 from fastcnn.datafiles.layout import Expected
 from fastcnn.datafiles.names import plain_name
 from fastcnn.datafiles.questions import ask, unclear
+from fastcnn.datafiles.table import Table
 from fastcnn.text.composition import compose
 
 
@@ -29,7 +30,8 @@ def _is_counter(column: Column) -> bool:
 class Recall:
     """`columns` hold a file's first rows."""
 
-    def __init__(self, columns: Sequence[Column], has_names: bool, expected: Expected) -> None:
+    def __init__(self, columns: Sequence[Column], table: Table, expected: Expected) -> None:
+        has_names, self._may_be_lines = table.has_names, table.delimiter in (",", ";")
         self._columns, self._has_names, self._expected = columns, has_names, expected
         like = self._like = expected.layout
         self._by_names = bool(like and like.has_names and has_names)
@@ -47,7 +49,7 @@ class Recall:
 
     def holds_labels(self, column: Column, share: float = 0.9) -> bool:
         known = self._expected.labels
-        coding = Coding((), "none", bool(self._like and self._like.one_hot))
+        coding = Coding(column.tally(), "none", bool(self._like and self._like.one_hot))
 
         def is_known(value: str) -> bool:
             try:
@@ -85,6 +87,8 @@ class Recall:
         ]
         named = [column for column in could if column.named.label_rank and column.has_values]
         found = [column for column in named if self.holds_labels(column, 0.5)]
+        # Counts and flags have the values of numbered classes too, so those need a label's name.
+        could = [c for c in could if not (c.is_numeric and (self._by_names or c.named.is_fact))]
         found = without_id_twins(found or [column for column in could if self.holds_labels(column)])
         if len(found) > 1 and self._expected.needs_labels:
             raise ask("label", found, self._columns)
@@ -98,16 +102,28 @@ class Recall:
         if like and self._by_names:
             return self._texts_by_name(free, usual)
         if like and usual and labels and list(labels) == self._twins_of(like.label_columns):
-            return usual
+            longest = max(free, key=lambda column: column.mean_length)
+            if longest in usual or any(column.is_prose for column in usual) or not longest.is_prose:
+                return usual
         found = choose_texts(free, self._columns, (), self._has_names) if len(free) > 1 else free
-        # With no header and no labels, these may not be columns but sentences with commas.
-        wordy = [] if self._has_names or labels else [c for c in free if c.is_wordy]
-        is_like_training = like and wordy == found and len(found) == len(like.text_columns)
-        if len(wordy) > 1 and not is_like_training:
+        if not (self._has_names or labels) and self._could_be_sentences(free, found):
+            wordy = [column for column in free if column.is_wordy]
             problem = "with no header and none of the model's labels, it may be plain lines"
-            choices = [*([column] for column in wordy), wordy]
+            choices = [*([column] for column in wordy), wordy * (len(wordy) > 1)]
             raise unclear(problem, self._columns, "--text-column", choices, "--format lines")
         return found
+
+    def _could_be_sentences(self, free: list[Column], texts: list[Column]) -> bool:
+        """Whether what is left out of the text could be words of it, rather than ids before it."""
+        left_out = [column for column in free if column not in texts]
+        if any(column.is_wordy for column in left_out):
+            return True
+        if not self._may_be_lines:
+            return False
+        if len(texts) > 1:
+            return not self._like or len(texts) != len(self._like.text_columns)
+        in_a_number = texts[0].mostly(re.compile(r"\d{3}\b").match, 0.5)  # as in 9,258 people
+        return bool(left_out) and (free[-1] is not texts[0] or in_a_number)
 
     def _texts_by_name(self, free: list[Column], usual: list[Column]) -> list[Column]:
         assert self._like
@@ -121,9 +137,10 @@ class Recall:
             return usual
         # A file of another make may call its text something else, but not what the model's did.
         new = [column for column in free if column not in self._twins.values()]
-        named = [column for column in new if column.named.body_rank or column.named.is_title]
-        if not usual and (named or len(new) == len(free) == 1):
-            return choose_texts(named, self._columns, (), True) if len(named) > 1 else named or new
+        if not usual and (len(self._columns) == len(new) == 1 or any(c.is_wordy for c in new)):
+            found = choose_texts(new, self._columns, (), True)
+            if len(new) == 1 or any(c.named.body_rank or c.named.is_title for c in found):
+                return found
         problem = f"the model reads {' + '.join(wanted)}, but there is no {' or '.join(missing)}"
         wordy = [column for column in free if column.is_wordy] or free
         raise unclear(problem, self._columns, "--text-column", [[column] for column in wordy])

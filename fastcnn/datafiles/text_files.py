@@ -30,7 +30,8 @@ from fastcnn.datafiles.table import (
 
 TABLE_SUFFIXES = (".csv", ".tsv")
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-JSON_ARRAY = re.compile(r'\s*\[\s*\{\s*"')
+JSON_ARRAY = re.compile(r'\s*\[(\s*\{\s*|\s*\n\s*)"')
+_FASTTEXT_WORD = re.compile(rf"(^|\s){LABEL_PREFIX}[^\s,;]+,?(\s|$)")  # rather than a table's cell
 _DELIMITERS = "\t;|,"  # rarest in prose first
 _MARKS = re.compile(r"[!#$%&*+:=@^_|~]{2,}")  # as in the delimiters _!_ and ||
 
@@ -217,10 +218,15 @@ def detect_format(
 
     if suffix in JSON_SUFFIXES or most(sum(line[:1] == "{" for line in filled)):
         return "jsonl", None
-    if sum(LABEL_PREFIX in line for line in filled) * 4 > len(filled):
+    is_table = suffix in TABLE_SUFFIXES
+    marked = (
+        filter(_FASTTEXT_WORD.search, filled)
+        if is_table
+        else (line for line in filled if LABEL_PREFIX in line)
+    )
+    if len(list(marked)) * 4 > len(filled):
         return "fasttext", None
 
-    is_table = suffix in TABLE_SUFFIXES
     # The rarer a character is in prose, the less evidence it needs, and it wins a tie.
     shares = {delimiter: _usual_width(lines, delimiter, quotes)[1] for delimiter in _DELIMITERS}
     delimiter = "\t" if shares["\t"] >= 0.5 else max(shares, key=shares.__getitem__)

@@ -45,6 +45,8 @@ def _is_plainly_data(reader: Reader, trained_on: Layout | None) -> bool:
     if layout.has_names and len(layout.columns) > 1:
         has_models_text = trained_on is not None and trained_on.main_column in layout.text_columns
         return reader.is_labelled or has_models_text or layout.delimiter == "\t"
+    if trained_on and trained_on.delimiter == layout.delimiter and len(layout.delimiter or "") > 1:
+        return True
     if reader.table.skipped or not reader.is_labelled:
         return False
     if layout.delimiter not in (None, ",", ";"):  # the others are rare in prose
@@ -57,6 +59,6 @@ def plain_lines(path: StrPath, options: ReadOptions) -> Iterator[list[str]]:
     """The lines, as they arrive. An unreadable file fails here, before any output."""
     batches = line_batches(path, options.encoding)
     first = next(batches, [])
-    if options.format != "lines" and JSON_ARRAY.match("".join(first[:3])):
+    if options.format != "lines" and JSON_ARRAY.match("\n".join(first[:3])):
         raise ValueError("the input looks like a JSON array; pass --format json or --format lines")
     return chain([first], batches)

@@ -56,6 +56,10 @@ def export_onnx(model: Model, folder: StrPath) -> list[Path]:
     if not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
         raise ImportError("export needs onnx and onnxscript: pip install 'fastcnn[onnx]'")
     folder = Path(folder)
+    paths = [folder / "model.onnx", folder / "vocabulary.json"]
+    is_earlier_export = paths[1].is_file() and b'"multi_label": ' in paths[1].read_bytes()
+    if not is_earlier_export and (taken := next(filter(Path.exists, paths), None)):
+        raise ValueError(f"{taken} is not fastcnn's, and exporting would replace it")
     folder.mkdir(parents=True, exist_ok=True)
     dynamic = torch.export.Dim.DYNAMIC
     with _quiet_exporter():
@@ -78,7 +82,6 @@ def export_onnx(model: Model, folder: StrPath) -> list[Path]:
     }
     if isinstance(model.encoder, Vocabulary):
         vocabulary |= {"unknown_id": UNKNOWN, "pairs": model.encoder.pairs.tolist()}
-    paths = [folder / "model.onnx", folder / "vocabulary.json"]
+    write_atomically(paths[1], json_bytes(vocabulary))  # first, as it marks the pair as ours
     write_atomically(paths[0], program.model_proto.SerializeToString())
-    write_atomically(paths[1], json_bytes(vocabulary))
     return paths

@@ -1,6 +1,6 @@
 """The user's labels, to and from class numbers."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -23,7 +23,7 @@ def as_list(values: Any, what: str) -> list[Any]:
     """Python values from a list, an array, a tensor or a pandas column."""
     if isinstance(values, list):
         return values
-    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
         raise TypeError(f"{what} must be a list, not one {type(values).__name__}")
     if hasattr(values, "columns") or getattr(values, "ndim", 1) == 2:
         matrix = np.asarray(values, object)

@@ -192,3 +192,9 @@ class TestTheOutputFolder:
         (spare,) = tmp_path.glob("model-*")
         assert f"the new model is in {spare}" in failed.err
         assert (fastcnn.load(tmp_path).epochs, fastcnn.load(spare).epochs) == (8, 2)
+
+
+def test_export_keeps_someone_elses_files(run, saved, tmp_path):
+    (tmp_path / "vocabulary.json").write_text('{"mine": 1}')
+    assert "not fastcnn's" in run("export", saved, "--out", tmp_path, status=1).err
+    assert contents(tmp_path) == {"vocabulary.json": b'{"mine": 1}'}
