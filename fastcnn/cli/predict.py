@@ -90,9 +90,15 @@ def run(arguments: argparse.Namespace) -> None:
     names = [*_kept_names(kept, results), *results]
 
     def json_line(values: Sequence[Any], text: str, result: tuple[list[Any], list[float]]) -> str:
-        answer = [part[0] for part in result] if is_single else result
-        row = [None if value is ABSENT or value != value else value for value in values]
-        return output.json_line(dict(zip(names, (*row, text, *answer), strict=True)))
+        labels, scores = result
+        if is_single:
+            record = {"text": text, "label": labels[0], "probability": scores[0]}
+        else:
+            record = {"text": text, "labels": labels, "probabilities": scores}
+        if values:
+            row = [None if value is ABSENT or value != value else value for value in values]
+            record = dict(zip(names, row, strict=False)) | record
+        return output.json_line(record)
 
     def csv_row(
         values: Sequence[Any], text: str, result: tuple[list[Any], list[float]]
@@ -121,5 +127,5 @@ def run(arguments: argparse.Namespace) -> None:
         if is_csv:
             writer.writerows(map(csv_row, *rows))
         else:
-            sys.stdout.writelines(f"{line}\n" for line in map(json_line, *rows))
+            print("\n".join(map(json_line, *rows)))
         sys.stdout.flush()

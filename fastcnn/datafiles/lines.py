@@ -16,7 +16,7 @@ StrPath = str | PathLike[str]
 
 STDIN = "-"
 MAX_LINE = 1 << 24  # characters
-MAX_BLANK_LINES = 1_000_000  # beyond ten for each line that has something on it
+MAX_BLANK_LINES = 100_000  # beyond ten for each line that has something on it
 MAX_EXPANSION = 500  # of a gzip file, once it has given 16 MB; text gives about 4
 _CHUNK = 1 << 18  # bytes
 _INVISIBLE = "\0\u200b\u200e\u200f\u2060\ufeff"  # what comes along with a pasted word

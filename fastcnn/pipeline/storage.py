@@ -10,6 +10,7 @@ import hashlib
 import json
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -42,8 +43,11 @@ class Occupied(ValueError):
     """Saving would replace something that it was not asked to."""
 
 
-def _weights_name(weights: bytes) -> str:
-    return f"weights-{hashlib.sha256(weights).hexdigest()[:16]}.safetensors"
+def _weights_name(blocks: Iterable[bytes]) -> str:
+    digest = hashlib.sha256()
+    for block in blocks:
+        digest.update(block)
+    return f"weights-{digest.hexdigest()[:16]}.safetensors"
 
 
 def holds_model(folder: StrPath) -> bool:
@@ -87,7 +91,7 @@ def save(model: Model, folder: StrPath, replace: bool = True) -> None:
     if isinstance(model.encoder, Vocabulary):
         tensors[_PAIRS] = torch.from_numpy(model.encoder.pairs)
     weights = safetensors.torch.save(tensors)
-    name = _weights_name(weights)
+    name = _weights_name([weights])
     manifest = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
@@ -150,7 +154,23 @@ def _read_manifest(folder: Path, stream: BinaryIO) -> dict[str, Any]:
     return manifest
 
 
-def _read_files(folder: Path) -> tuple[dict[str, Any], bytes]:
+def _read_weights(folder: Path, name: str) -> dict[str, torch.Tensor]:
+    """They map the file, so the model must keep only copies of them."""
+    if not _WEIGHTS.fullmatch(name):
+        raise ValueError(f"weights is {name!r:.60}, not the name of a weights file")
+    try:
+        with open(folder / name, "rb") as stream:
+            tensors = safetensors.torch.load_file(folder / name)
+            if _weights_name(iter(lambda: stream.read(1 << 16), b"")) == name:
+                return tensors
+    except FileNotFoundError:
+        raise ValueError(f"{name} is missing") from None
+    except (safetensors.SafetensorError, RuntimeError):
+        pass
+    raise ValueError(f"{name} is cut short or altered")
+
+
+def _read_files(folder: Path) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
     """The description and the weights of one and the same save."""
     path = folder / MANIFEST
     if not path.is_file():
@@ -159,18 +179,16 @@ def _read_files(folder: Path) -> tuple[dict[str, Any], bytes]:
     while True:
         with open(path, "rb") as stream:
             manifest = _read_manifest(folder, stream)
-            if not _WEIGHTS.fullmatch(name := str(manifest.get("weights"))):
-                raise ValueError(f"{folder} is damaged: weights is {name!r:.60}, not a file's name")
             try:
-                return manifest, (folder / name).read_bytes()
-            except FileNotFoundError:
-                if os.path.samestat(os.fstat(stream.fileno()), path.stat()):
-                    raise ValueError(f"{folder} is damaged: {name} is missing") from None
+                return manifest, _read_weights(folder, str(manifest.get("weights")))
+            except ValueError as error:
+                if os.path.samestat(os.fstat(stream.fileno()), path.stat()):  # not replaced
+                    raise ValueError(f"{folder} is damaged: {error}") from None
 
 
 def load(folder: StrPath, cut: Cut | None = None) -> Model:
     folder = Path(folder)
-    manifest, weights = _read_files(folder)
+    manifest, tensors = _read_files(folder)
     text = manifest.get("text")
     is_custom = isinstance(text, dict) and text.get("tokenizer") == CUSTOM
     if is_custom and not callable(cut):
@@ -181,14 +199,10 @@ def load(folder: StrPath, cut: Cut | None = None) -> Model:
     if cut is not None and not is_custom:
         raise ValueError(f"{folder} has its own tokenizer, so another cannot be given")
     try:
-        if _weights_name(weights) != manifest["weights"]:
-            raise ValueError(f"{manifest['weights']} is cut short or altered")
-        tensors = safetensors.torch.load(weights)
-        del weights  # the network is about to make a third copy
         return _assemble(manifest, tensors, cut)
     except KeyError as error:
         raise ValueError(f"{folder} is damaged: {error} is missing") from None
-    except (TypeError, ValueError, IndexError, RuntimeError, safetensors.SafetensorError) as error:
+    except (TypeError, ValueError, IndexError, RuntimeError) as error:
         raise ValueError(f"{folder} is damaged: {' '.join(str(error).split())}") from None
 
 
@@ -203,7 +217,7 @@ def _assemble(manifest: dict[str, Any], tensors: dict[str, torch.Tensor], cut: C
     else:
         words = (text["stop_words"], text["dictionary"])
         tokenizer = Tokenizer(text["tokenizer"], *words, cut, text["normalization"] == "NFC")
-        encoder = Vocabulary(tokenizer, text["tokens"], pairs.numpy())
+        encoder = Vocabulary(tokenizer, text["tokens"], pairs.numpy().copy())
         fits = len(encoder) == architecture["vocab_size"]
     if not fits:
         raise ValueError("its vocabulary does not fit its weights")

@@ -211,7 +211,7 @@ def test_other_binary_files_are_named_for_what_they_are(tmp_path):
 
 @pytest.mark.parametrize(
     ("line", "message"),
-    [(b"\n", "over 1,000,000 blank lines"), (b"," * 9999 + b"\n", "over 500 times")],
+    [(b"\n", "over 100,000 blank lines"), (b"," * 9999 + b"\n", "over 500 times")],
     ids=["blank", "commas"],
 )
 def test_a_small_gzip_of_next_to_nothing_is_refused(tmp_path, line, message):
