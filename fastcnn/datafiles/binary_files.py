@@ -2,6 +2,7 @@
 
 import datetime
 import re
+import warnings
 import zipfile
 from collections.abc import Iterator
 from typing import Any
@@ -72,7 +73,8 @@ def _sheet(workbook: Any, wanted: str | None) -> Any:
 def read_workbook(path: StrPath, options: ReadOptions, expected: Expected) -> Table:
     from python_calamine import CalamineError, CalamineWorkbook
 
-    with open(path, "rb") as file:
+    with open(path, "rb") as file, warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # of merged cells, which are not used
         try:
             _check_size(path)
             sheet = _sheet(CalamineWorkbook.from_filelike(file), options.sheet)

@@ -9,12 +9,20 @@ from torch import Tensor
 from fastcnn.arguments.padding import Padding, flat_sides
 
 
+def _is_exporting() -> bool:
+    """Run rather than traced, since torch 2.10's compiler takes that call to be always true."""
+    return torch.compiler.is_exporting()
+
+
+_is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def lengthen(x: Tensor, length: int) -> Tensor:
     """Append zero vectors to [B, L, D] until it has `length` positions."""
     if torch.jit.is_tracing():  # sizes are tensors here
         missing = torch.as_tensor(length - x.shape[1]).clamp(min=0)
         return F.pad(x, (0, 0, 0, missing))  # type: ignore[arg-type]
-    if torch.compiler.is_exporting():  # spelled so that it can prove the new length's bounds
+    if _is_exporting():  # spelled so that it can prove the new length's bounds
         return F.pad(x, (0, 0, 0, torch.sym_max(x.shape[1], length) - x.shape[1]))
     # A branch, so that torch.compile sees a constant length for every input that is not longer.
     return x if x.shape[1] > length else F.pad(x, (0, 0, 0, length - x.shape[1]))

@@ -53,7 +53,7 @@ def write_workbook(path, *sheets):
     else:
         with pd.ExcelWriter(path) as book:
             for number, rows in enumerate(sheets):
-                frame = pd.DataFrame(rows, dtype=object)
+                frame = pd.DataFrame([dict(enumerate(row)) for row in rows], dtype=object)
                 frame.to_excel(book, sheet_name=f"Sheet {number}", header=False, index=False)
     return path
 

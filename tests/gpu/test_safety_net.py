@@ -163,7 +163,7 @@ def test_with_both_backends_faulty_pytorchs_operators_finish_the_step(monkeypatc
     with pytest.warns(RuntimeWarning, match="slow PyTorch reference.*triton: .*cuda: ") as caught:
         for route in ALL:
             conv_pool(route)
-    assert len(caught) == 1
+    assert [w.category for w in caught].count(RuntimeWarning) == 1
 
 
 def test_a_compiled_model_falls_back_too(monkeypatch):
@@ -203,7 +203,7 @@ def test_nothing_is_checked_or_trusted_while_a_graph_is_captured(monkeypatch):
         capturing.setattr(runtime.Kernel, "__call__", None)
         with pytest.warns(RuntimeWarning, match="run the step once beforehand") as caught:
             conv_pool(routes.SCATTER)
-    assert len(caught) == 1
+    assert [w.category for w in caught].count(RuntimeWarning) == 1
     conv_pool(routes.SCATTER)
     assert not guarded.dropped
 
