@@ -29,12 +29,10 @@ class Batch(NamedTuple):
 def labels_by_name(classifier: Classifier) -> dict[str, Label]:
     """Files and options spell labels as text, but a model fitted in Python may have numbers."""
     labels = classifier.fitted.labels.classes
-    names = {compose(str(label)): label for label in labels}
-    return (
-        names
-        | {str(label).lower(): label for label in labels if isinstance(label, bool)}
-        | {str(label): label for label in labels}
-    )
+    names: dict[str, Label] = {
+        str(x).lower(): x for x in labels if isinstance(x, bool)
+    }  # as in JSON
+    return names | {compose(str(label)): label for label in labels} | {str(x): x for x in labels}
 
 
 def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
@@ -101,12 +99,9 @@ def _table_batches(reader: Reader, names: list[str], keep_all: bool) -> Iterator
     kept: list[tuple[Any, ...]] = []
     size = 0
     for block, more, _ in reader.blocks():
-        if keep_all and (
-            late := [name for name in block.columns if name not in reader.layout.columns]
-        ):
-            warnings.warn(
-                f"--keep-all leaves out {', '.join(late)}, which the first rows lack", stacklevel=1
-            )
+        late = ", ".join(name for name in block.columns if name not in reader.layout.columns)
+        if keep_all and late:
+            warnings.warn(f"--keep-all leaves out {late}, which the first rows lack", stacklevel=1)
         texts += more
         kept += zip(*map(block.column, names), strict=True)
         size += sum(map(len, more))

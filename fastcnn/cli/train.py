@@ -62,11 +62,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _for_later_files(reading: ReadOptions, source: Source) -> ReadOptions:
     """The model now knows its columns, which an unlabelled test file may lack or have elsewhere."""
-    return (
-        dataclasses.replace(reading, text_columns=(), label_columns=())
-        if source.layout and source.layout.has_names
-        else reading
-    )
+    if source.layout and source.layout.has_names:
+        return dataclasses.replace(reading, text_columns=(), label_columns=())
+    return reading
 
 
 def _read_splits(
@@ -96,6 +94,7 @@ def _texts_and_labels(rows: list[Row]) -> tuple[list[str], list[Any]]:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    started = time.perf_counter()
     is_shared = "TORCHELASTIC_RUN_ID" in os.environ  # set by torchrun
     is_first = not is_shared or os.environ["RANK"] == "0"
     say = output.say if is_first and not arguments.quiet else lambda message: None
@@ -103,10 +102,7 @@ def run(arguments: argparse.Namespace) -> None:
     given_settings(arguments.preset, settings)
     machine = {"device": arguments.device, "workers": arguments.workers}
     classifier = Classifier(arguments.preset, verbose=not arguments.quiet, **machine, **settings)
-    started, out = (
-        time.perf_counter(),
-        Workspace(arguments.out, arguments.overwrite, arguments.resume),
-    )
+    out = Workspace(arguments.out, arguments.overwrite, arguments.resume)
 
     with out.claimed() if is_first else contextlib.nullcontext():
         splits, source = _read_splits(arguments, say)

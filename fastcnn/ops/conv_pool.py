@@ -123,7 +123,7 @@ class ConvPool(torch.autograd.Function):
         backend, padding, dtype, _, _ = ctx.options = options
         widths = len(padding) // 2
         weights, biases = list(parameters[:widths]), list(parameters[widths:])
-        features, windows = (forward_op if is_traced(table) else _forward)(
+        features, windows = forward(
             backend, ids, table, static_table, weights, biases, lengths, padding, dtype
         )
         ctx.save_for_backward(windows, ids, table, static_table, *weights)

@@ -150,7 +150,7 @@ class Model:
         return table
 
     @contextmanager
-    def evaluating(self) -> Iterator[nn.Module]:
+    def _evaluating(self) -> Iterator[nn.Module]:
         """The module, without dropout or gradients whatever mode its user left it in."""
         was_training = self.module.training
         try:
@@ -197,7 +197,7 @@ class Model:
         elif self.tabulates and ids.numel() >= _WORTH_COMPARING:
             logits = self._checked_table()(ids)
         else:
-            with self.evaluating() as network:
+            with self._evaluating() as network:
                 logits = network(ids)
         return (logits if self._on_cpu else logits.cpu()).numpy()
 
