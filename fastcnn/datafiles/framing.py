@@ -9,7 +9,16 @@ from fastcnn.datafiles.layout import Expected, ReadOptions
 from fastcnn.datafiles.misfits import LATE_HEADER
 from fastcnn.datafiles.names import Name, plain_name
 from fastcnn.datafiles.records import NO_QUOTES
-from fastcnn.datafiles.table import BLOCK_ROWS, Block, Record, RowError, Table, batched, row_block
+from fastcnn.datafiles.table import (
+    BLOCK_ROWS,
+    Block,
+    Record,
+    RowError,
+    Table,
+    batched,
+    emptying,
+    row_block,
+)
 from fastcnn.text.lexicon import UNSPACED
 
 MAX_TITLES = 8
@@ -157,7 +166,7 @@ class Framing:
         names = [cell or str(place) for place, cell in enumerate(cells[:width], 1)]
         if len(set(names)) < len(names):
             raise ValueError("two columns have the same name; rename one or pass --no-header")
-        rows = chain(head[start + table.has_names :], records)
+        rows = chain(emptying(head[start + table.has_names :]), records)
         table.blocks = _blocks(table, rows, names, header)
         return table
 

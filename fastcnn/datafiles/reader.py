@@ -20,7 +20,7 @@ from fastcnn.datafiles.lines import STDIN, StrPath, data_suffix, display_name
 from fastcnn.datafiles.misfits import rejected_rows, stray_header, swallowed_rows
 from fastcnn.datafiles.questions import selected
 from fastcnn.datafiles.recall import NoLabels, Recall
-from fastcnn.datafiles.table import ABSENT, Block, RowError, Table, cell_texts
+from fastcnn.datafiles.table import ABSENT, Block, RowError, Table, cell_texts, emptying
 from fastcnn.datafiles.text_files import read_text_file
 from fastcnn.text.composition import compose
 
@@ -172,10 +172,8 @@ class Reader:
 
     def blocks(self) -> Iterator[tuple[Block, list[str], Any]]:
         """Each block with its texts and labels."""
-        self._read.reverse()
-        read = (self._read.pop() for _ in range(len(self._read)))  # each is freed once it is used
         with self._naming_the_file():
-            for block in chain(read, self.table.blocks, self._total()):
+            for block in chain(emptying(self._read), self.table.blocks, self._total()):
                 labels = self._labels(block) if self._expected.needs_labels else repeat([])
                 yield block, self._texts(block), labels
 

@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 BLOCK_ROWS = 500  # the first block is also the sample that a format is detected from
 
 # A row's place in its file, and its fields: a list, or an object in JSON.
 Record = tuple[int, Any]
+_Item = TypeVar("_Item")
 
 
 class RowError(ValueError):
@@ -46,6 +47,13 @@ class Table:
     unit: str = "line"  # what a row's place counts
     skipped: list[int] = field(default_factory=list)  # the places of titles
     total: Block | None = None  # once `blocks` has ended: a last row that may be a total
+
+
+def emptying(items: list[_Item]) -> Iterator[_Item]:
+    """The items in order, each taken out of the list so that it is freed once it has been used."""
+    items.reverse()
+    while items:
+        yield items.pop()
 
 
 def batched(records: Iterable[Record]) -> Iterator[list[Record]]:

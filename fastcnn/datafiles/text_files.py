@@ -24,6 +24,7 @@ from fastcnn.datafiles.table import (
     NoLayout,
     RowError,
     Table,
+    emptying,
     object_blocks,
     row_blocks,
 )
@@ -49,7 +50,7 @@ def read_text_file(path: StrPath, options: ReadOptions, expected: Expected) -> T
     if options.format == "json" or (options.format is None and _is_one_document(start, suffix)):
         return _document_table(records.parse_json("".join([start, *texts]), 1))
 
-    batches = split_lines(chain(first_texts, texts), display_name(path))
+    batches = split_lines(chain(emptying(first_texts), texts), display_name(path))
     lines = dropwhile(lambda line: not line[1].strip(), enumerate(chain.from_iterable(batches), 1))
     if not (head := list(islice(lines, BLOCK_ROWS))):
         raise NoLayout("the file is empty")
@@ -66,7 +67,7 @@ def read_text_file(path: StrPath, options: ReadOptions, expected: Expected) -> T
         and (share < 0.3 or framing.is_name(first.strip('"')))
     ):
         width = 1
-    rows = records.delimited_records(chain(head, lines), delimiter, width, options.quotes)
+    rows = records.delimited_records(chain(emptying(head), lines), delimiter, width, options.quotes)
     return framing.frame(Table("table", delimiter=delimiter), rows, width)
 
 
@@ -124,7 +125,7 @@ def _line_table(
         table.skipped = [head[0][0]]
     elif options.header is None and not (format == "space" and label_last):
         table.skipped = _title_lines(format, head, known)
-    lines = chain((line for line in head if line[0] not in table.skipped), rest)
+    lines = chain((line for line in emptying(head) if line[0] not in table.skipped), rest)
     if format == "jsonl":
         table.blocks = object_blocks(records.json_records(lines))
     elif format == "fasttext":
