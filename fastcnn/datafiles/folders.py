@@ -89,7 +89,8 @@ def _split_folders(folder: StrPath) -> list[Path]:
 
 def file_for(role: str, folder: StrPath) -> Path | None:
     """The file or folder of classes in `folder` that is named for "train", "dev" or "test"."""
-    for paths in (_files(folder), _split_folders(folder)):
+    for candidates in (_files, _split_folders):  # folders are walked only if no file matches
+        paths = candidates(folder)
         # train.csv is meant, rather than train_large.csv, where both exist.
         for edge in (r"\.", r"[\W_]"):
             pattern = re.compile(rf"(^|{edge})({_ROLES[role]})({edge}|$)", re.IGNORECASE)

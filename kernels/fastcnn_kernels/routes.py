@@ -38,13 +38,20 @@ class Work(NamedTuple):
     itemsize: int  # of the type to multiply in
     tf32: bool
 
+    def _can_project(self, tokens: int) -> bool:
+        return 0 < tokens * self.taps * 4 <= SCRATCH_BYTES
+
+    def _table_product(self, tokens: int) -> float:
+        """The price of a float32 product with a row for each token."""
+        return tokens * (self.dim * multiply_add(4, self.tf32) + _MEMORY)
+
     def forward(self, positions: int, tokens: int) -> dict[str, float]:
         """`tokens` is the table's rows, or 0 for a float input."""
         dim, taps, itemsize, tf32 = self
         # A tile of 128 by 128 loads one element for every 64 multiply-adds.
         prices = {DIRECT: positions * dim * (multiply_add(itemsize, tf32) + _CACHED / 64)}
-        if tokens and tokens * taps * 4 <= SCRATCH_BYTES:
-            product = tokens * (dim * multiply_add(4, tf32) + _MEMORY)
+        if self._can_project(tokens):
+            product = self._table_product(tokens)
             prices[PROJECTED] = product + positions * _CACHED + _LIBRARY_CALL / taps
         return prices
 
@@ -66,9 +73,9 @@ class Work(NamedTuple):
             row = dim * multiply_add(itemsize, tf32) + 2 * _MEMORY * itemsize / 4
             launches = 1 if not tokens else 13 if ordered else 3  # ordered sums need a sort
             prices[BY_POSITION] = gather + batch * length * row + launches * launch + library
-        if tokens and tokens * taps * 4 <= SCRATCH_BYTES:
+        if self._can_project(tokens):
             spreading = tokens * _MEMORY + launch
-            product = tokens * (dim * multiply_add(4, tf32) + _MEMORY) + library
+            product = self._table_product(tokens) + library
             if inputs:
                 prices[BY_TOKEN] = gather + spreading + product
             if filters:
