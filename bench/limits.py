@@ -19,6 +19,7 @@ from bench import results
 from bench.timing import Call, rotate
 from bench.workloads import REAL, WORST_CASE
 from fastcnn.backends import cpu
+from fastcnn.backends.records import ConvInputs, LrnOptions, Wanted
 
 # Twelve independent chains hide the latency of the widest FMA that the compiler has here.
 _PEAK_SOURCE = """
@@ -65,8 +66,9 @@ def kernels() -> Iterator[tuple[str, str, float, Call]]:
     for workload in (REAL[0], WORST_CASE):
         model, ids = workload.model().requires_grad_(False), workload.batches()[0][0]
         table, weights = model.embedding.weight, [conv.weight for conv in model.convs]
-        inputs, per_row = (ids, table, None, weights), 2 * sum(w.numel() for w in weights)
-        forward = (*inputs, [], None, [0] * 6, torch.float32)
+        inputs = ConvInputs(ids, table, None, weights, [0] * 6)
+        per_row = 2 * sum(w.numel() for w in weights)
+        forward = (inputs, [], None, torch.float32)
         name = "Projection" if workload is REAL[0] else "Screened projection"
         flops = per_row * len(ids.unique())
         yield (
@@ -77,7 +79,7 @@ def kernels() -> Iterator[tuple[str, str, float, Call]]:
         )
         if workload is REAL[0]:
             features, windows = cpu.conv_pool_forward(*forward)
-            backward = (features + 1, windows, *inputs, [0] * 6, -1, "sparse", [True] * 3, True)
+            backward = (inputs, features + 1, windows, Wanted("sparse", -1, (True,) * 3, True))
             flops = 2 * per_row * len(ids) * (windows >= 0).float().mean().item()
             yield (
                 "Backward, titles-char",
@@ -91,15 +93,16 @@ def kernels() -> Iterator[tuple[str, str, float, Call]]:
     yield "Frozen pool, articles-word", "copy", moved, rotate(fastcnn.freeze(model, 1 << 30), texts)
 
     x, grad, constants = *torch.randn(2, 128, 256, 336), (9, 1e-3, 0.75, 1.0)
-    yield "LRN forward", "copy", 2 * x.nbytes, lambda: cpu.lrn_forward(x, False, 0, *constants)
+    alone = LrnOptions(False, 0, *constants)
+    yield "LRN forward", "copy", 2 * x.nbytes, lambda: cpu.lrn_forward(x, alone)
     yield (
         "LRN backward",
         "copy",
         3 * x.nbytes,
-        lambda: cpu.lrn_backward(grad, x, False, 0, *constants),
+        lambda: cpu.lrn_backward(grad, x, alone),
     )
     scores, pooled = torch.randn(128, 336, 256), torch.randn(128, 112, 256)
-    block = (scores, True, 3, *constants)
+    block = (scores, LrnOptions(True, 3, *constants))
     yield "ReLU + pool + LRN forward", "copy", 4 * pooled.nbytes, lambda: cpu.lrn_forward(*block)
     yield (
         "ReLU + pool + LRN backward",

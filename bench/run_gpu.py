@@ -127,7 +127,7 @@ def jobs_of(step: str, steps: Collection[str], rows: Path, scratch: Path) -> lis
             jobs += pytest_jobs("compile", command, WORKERS, scratch, **rehearsal)
         return jobs
     if step == "test":
-        load = "from fastcnn.backends import native; exit(native.load_failure('_cuda', 'nvcc'))"
+        load = "import fastcnn.backends.cuda as c; exit(c.load_failure('_cuda', 'nvcc'))"
         loading = Job("load the CUDA library", [sys.executable, "-c", load], {})
         return [loading, *pytest_jobs("tests", [*PYTEST, *SUITE], WORKERS, scratch)]
     if step == "sanitize":

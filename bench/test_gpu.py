@@ -19,7 +19,7 @@ import fastcnn
 from bench import peers
 from bench.timing import assert_agree
 from bench.workloads import REAL, character_batches
-from fastcnn.backends import gpu
+from fastcnn.backends.support import gpu
 from fastcnn.ops import lrn as lrn_ops
 from fastcnn.ops.char_conv import look_up
 from tests.gpu import emulation

@@ -11,7 +11,8 @@ from torch.nn.utils.parametrize import is_parametrized
 from fastcnn import backends, reference
 from fastcnn.arguments import checks
 from fastcnn.arguments.padding import flat_sides
-from fastcnn.backends.interface import Network, Tabulated
+from fastcnn.backends.interface import Tabulated
+from fastcnn.backends.records import Network
 from fastcnn.modules.charfcn import LRNCharFCN
 from fastcnn.modules.layers import call_obstacle, find_obstacle, warn_unfused
 from fastcnn.modules.textcnn import TextCNN

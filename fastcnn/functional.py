@@ -9,7 +9,8 @@ from torch import Tensor
 from fastcnn import backends
 from fastcnn.arguments import checks
 from fastcnn.arguments.padding import Padding, flat_sides
-from fastcnn.ops.conv_pool import differentiable, forward
+from fastcnn.backends.records import ConvInputs, LrnOptions
+from fastcnn.ops.conv_pool import Options, differentiable, forward
 from fastcnn.ops.lrn import lrn
 from fastcnn.ops.registry import is_traced
 from fastcnn.reference import functional as reference
@@ -95,12 +96,12 @@ def conv_pool_windows(
         pairs = zip(weights, biases, strict=True)
         all_biases = [w.new_zeros(w.shape[0]) if bias is None else bias for w, bias in pairs]
     if not torch.is_grad_enabled():
-        inputs = (ids, table, static_table, weights, all_biases, lengths)
-        return forward(backend, *inputs, sides, dtype)
+        inputs = ConvInputs(ids, table, static_table, weights, sides)
+        return forward(backend, inputs, all_biases, lengths, dtype)
     if static_table is not None and static_table.requires_grad:
         raise ValueError("static_table is a frozen channel, but it has requires_grad=True")
     pad_row = -1 if padding_idx is None else padding_idx % table.shape[0]
-    options = (backend, sides, dtype, pad_row, sparse)
+    options = Options(backend, sides, dtype, pad_row, sparse)
     return differentiable(options, ids, lengths, static_table, table, *weights, *all_biases)
 
 
@@ -164,10 +165,10 @@ def local_response_norm(
         return reference.local_response_norm(x, size, alpha, beta, k)
     constants = (0, size, float(alpha), float(beta), float(k))
     if x.is_contiguous() or x.stride(1) != 1:
-        y = lrn(x.flatten(2), backend, (False, *constants))
+        y = lrn(x.flatten(2), backend, LrnOptions(False, *constants))
         return y.view(x.shape) if x.dim() > 3 else y
     moved = x.movedim(1, -1)
-    y = lrn(moved.flatten(1, -2), backend, (True, *constants))
+    y = lrn(moved.flatten(1, -2), backend, LrnOptions(True, *constants))
     return y.view(moved.shape).movedim(-1, 1)
 
 
@@ -185,5 +186,5 @@ def relu_pool_lrn(
     backend = backends.choose(x.device.type, x.dtype)
     if backend == backends.REFERENCE:
         return reference.relu_pool_lrn(x, pool, size, alpha, beta, k)
-    options = (True, pool, size, float(alpha), float(beta), float(k))
+    options = LrnOptions(True, pool, size, float(alpha), float(beta), float(k))
     return lrn(x.transpose(1, 2), backend, options).transpose(1, 2)

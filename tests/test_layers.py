@@ -5,7 +5,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 # "__init__" is `import fastcnn`, which gathers the layers before it.
-LAYERS = "arguments reference backends ops functional modules frozen optim __init__"
+LAYERS = "torch_private arguments reference backends ops functional modules frozen optim __init__"
 LAYERS += " text datafiles pipeline training classifier cli __main__"
 RANK = {layer: rank for rank, layer in enumerate(LAYERS.split())}
 

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fastcnn.torch_private import under_torch_func
+
 FLOAT_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 
@@ -42,7 +44,7 @@ def text_lengths(lengths: Tensor, batch: int, device: torch.device) -> Tensor:
 def values(ids: Tensor | None, rows: int, lengths: Tensor | None = None) -> None:
     """The checks that kernels make as they read, for code made of PyTorch's own operators."""
     traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
-    if traced or torch._C._are_functorch_transforms_active():
+    if traced or under_torch_func():
         return
     if ids is not None and ids.is_cpu and ids.numel():
         for extreme in map(int, ids.aminmax()):
@@ -50,6 +52,11 @@ def values(ids: Tensor | None, rows: int, lengths: Tensor | None = None) -> None
                 raise IndexError(f"id {extreme} is outside the table's {rows} rows")
     if lengths is not None and lengths.is_cpu and bool((lengths < 0).any()):
         raise ValueError(f"lengths holds the negative value {int(lengths.min())}")
+
+
+def is_capturing(tensor: Tensor) -> bool:
+    """Whether a CUDA graph is being recorded, so that nothing may wait for the tensor's values."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def compute_dtype(device_type: str, dtype: torch.dtype) -> torch.dtype:

@@ -7,11 +7,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import torch
 
 from fastcnn.backends.interface import Backend
+from fastcnn.torch_private import constant_when_compiled, under_forward_ad, under_torch_func
+
+if TYPE_CHECKING:  # has mypy hold each module to the contract
+    from fastcnn.backends import cpu, cuda, guarded, plain, triton
+
+    _CHECKED: list[Backend] = [cpu, cuda, guarded, plain, triton]
 
 REFERENCE = "reference"
 GPU_BACKENDS = ("triton", "cuda")  # in order of preference
@@ -59,11 +65,12 @@ def takes(device_type: str) -> bool:
     return _DEVICE_OF.get(_request.name, device_type) == device_type
 
 
+@constant_when_compiled
 def _choose(requested: str, device_type: str, dtype: torch.dtype) -> str:
     # An exported graph has to run where fastcnn is not installed.
     if requested == REFERENCE or torch.compiler.is_exporting() or torch.jit.is_tracing():
         return REFERENCE
-    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+    if under_torch_func() or under_forward_ad():
         _warn_once("fastcnn is running the slow PyTorch reference under torch.func or forward AD")
         return REFERENCE
     if requested == "auto":
@@ -72,10 +79,6 @@ def _choose(requested: str, device_type: str, dtype: torch.dtype) -> str:
     if reason := get(requested).why_not(device_type, dtype):
         raise RuntimeError(f"the {requested} backend cannot run: {reason}")
     return requested
-
-
-# What torch.compiler.assume_constant_result sets; calling it would import all of Dynamo.
-_choose._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @cache

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastcnn.backends import pages
-from fastcnn.backends.interface import Network
-from fastcnn.backends.native import load_failure
+from fastcnn.backends.records import ConvInputs, Gradients, LrnOptions, Network, Wanted
+from fastcnn.backends.support import pages
+from fastcnn.backends.support.adam import AdamTables, RowMarks, StepConstants
+from fastcnn.backends.support.native import load_failure
 
 _failure = load_failure("_cpu", "a C++17 compiler")
 _ops: Any = torch.ops.fastcnn_cpu
@@ -36,29 +37,29 @@ def call(op: str, *arguments: Any) -> Any:
     return _operator(op)(LEVELS.index(level), *arguments)
 
 
-def conv_pool_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-    return call("conv_pool_forward", *arguments)
+def conv_pool_forward(
+    inputs: ConvInputs, biases: Sequence[Tensor], lengths: Tensor | None, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    ids, table, static_table, weights, padding = inputs
+    return call(
+        "conv_pool_forward", ids, table, static_table, weights, biases, lengths, padding, dtype
+    )
 
 
 def conv_pool_backward(
-    grad: Tensor,
-    windows: Tensor,
-    ids: Tensor | None,
-    table: Tensor,
-    static_table: Tensor | None,
-    weights: Sequence[Tensor],
-    padding: Sequence[int],
-    padding_idx: int,
-    table_grad: str,
-    weight_grads: Sequence[bool],
-    bias_grads: bool,
-) -> list[Tensor]:
-    mapping = None
-    if table_grad == "dense" and pages.suit(table):
-        mapping = pages.recycled(table, owner=weights[0] if ids is None else table)
-    inputs = (grad, windows, ids, table, static_table, weights, padding, padding_idx)
-    wanted = [*weight_grads, bias_grads]
-    return call("conv_pool_backward", *inputs, _TABLE_FORMS[table_grad], mapping, wanted)
+    inputs: ConvInputs, grad: Tensor, windows: Tensor, wanted: Wanted
+) -> Gradients:
+    table, mapping = inputs.table, None
+    if wanted.table == "dense" and pages.suit(table):
+        mapping = pages.recycled(table, owner=inputs.weights[0] if inputs.ids is None else table)
+    options = (wanted.padding_idx, _TABLE_FORMS[wanted.table], mapping)
+    found = call(
+        "conv_pool_backward", grad, windows, *inputs, *options, [*wanted.weights, wanted.biases]
+    )
+    rows = found.pop(0) if wanted.table == "sparse" else None
+    table_grad = None if wanted.table == "none" else found.pop(0)
+    weight_grads = [found.pop(0) if asked else None for asked in wanted.weights]
+    return Gradients(table_grad, rows, weight_grads, found.pop() if wanted.biases else None)
 
 
 @dataclass(frozen=True)
@@ -97,14 +98,35 @@ def tabulate(network: Network, order: Tensor, memory_budget: int, dtype: torch.d
     return _Tabulated(len(ids), (sizes, table, row_of, projections, packed, filters))
 
 
-def lrn_forward(x: Tensor, *options: Any) -> Tensor:
+def lrn_forward(x: Tensor, options: LrnOptions) -> Tensor:
     return call("lrn_forward", x, *options)
 
 
-def lrn_backward(grad: Tensor, x: Tensor, *options: Any) -> Tensor:
+def lrn_backward(grad: Tensor, x: Tensor, options: LrnOptions) -> Tensor:
     return call("lrn_backward", grad, x, *options)
 
 
-def adam_rows(*arguments: Any) -> None:
-    *tensors, marks, step = arguments
-    call("adam_rows", *tensors, *marks, step)
+def adam_rows(
+    tables: AdamTables, rows: Tensor, values: Tensor, marks: RowMarks, step: StepConstants
+) -> None:
+    call("adam_rows", *tables, rows, values, *marks, step)
+
+
+class _Characters:
+    def look_up(self, ids: Tensor, table: Tensor) -> Tensor:
+        return call("char_lookup_forward", ids, table)
+
+    def look_up_gradient(self, grad: Tensor, ids: Tensor, symbols: int) -> Tensor:
+        return call("char_lookup_backward", grad, ids, symbols).sum(0)
+
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return call("char_conv_forward", x, weight, bias)
+
+    def input_gradient(self, grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        return call("char_conv_input_gradient", grad, x, weight)
+
+    def weight_gradient(self, grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        return call("char_conv_weight_gradient", grad, x, weight)
+
+
+characters = _Characters()

@@ -6,39 +6,47 @@ backward pass and a compiled model too.
 """
 
 import re
-from collections.abc import Callable
-from functools import cache, partial
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from fastcnn import backends
-from fastcnn.backends import gpu
-from fastcnn.backends.interface import Network, Tabulated
-from fastcnn.backends.self_check import CannotCheck
+from fastcnn.backends.interface import Backend, Tabulated, network_logits
+from fastcnn.backends.records import ConvInputs, Gradients, LrnOptions, Network, Wanted
+from fastcnn.backends.support import gpu
+from fastcnn.backends.support.adam import AdamTables, RowMarks, StepConstants
+from fastcnn.backends.support.self_check import CannotCheck
+
+Result = TypeVar("Result")
 
 _PLAIN = "plain"
 _ORDER = (*backends.GPU_BACKENDS, _PLAIN)
 _INPUT_FAULTS = (torch.OutOfMemoryError, gpu.TooLarge)  # no other backend would do better
 
 dropped: set[str] = set()
+characters = None
+
+
+def why_not(device_type: str, dtype: torch.dtype) -> None:
+    """Its last resort runs anywhere."""
 
 
 @cache
-def _usable(name: str, on_gpu: bool) -> Any:
+def _usable(name: str, on_gpu: bool) -> Backend | None:
     backend = backends.get(name)
     return None if backend.why_not("cuda" if on_gpu else "cpu", torch.float32) else backend
 
 
-def _first_that_works(call: Callable[..., Any], tensor_at: int, *arguments: Any) -> Any:
-    """`call(backend, *arguments)`, where one of the arguments is a tensor on the device."""
-    on_gpu, failures = arguments[tensor_at].is_cuda, {}
+def _first_that_works(on_device: Tensor, call: Callable[[Backend], Result]) -> Result:
+    on_gpu, failures = on_device.is_cuda, dict[str, Exception]()
     for name in _ORDER:
         if name in dropped or (backend := _usable(name, on_gpu)) is None:
             continue
         try:
-            result = call(backend, *arguments)
+            result = call(backend)
         except _INPUT_FAULTS:
             raise
         except Exception as error:
@@ -69,25 +77,42 @@ def _last_line(error: Exception) -> str:
     return f"{type(error).__name__}: {lines[-1].strip() if lines else ''}"
 
 
-def _guarded(primitive: str, tensor_at: int = 0) -> Callable[..., Any]:
-    def call(backend: Any, *arguments: Any) -> Any:
-        return getattr(backend, primitive)(*arguments)
+def conv_pool_forward(
+    inputs: ConvInputs, biases: Sequence[Tensor], lengths: Tensor | None, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    return _first_that_works(
+        inputs.table, lambda backend: backend.conv_pool_forward(inputs, biases, lengths, dtype)
+    )
 
-    return partial(_first_that_works, call, tensor_at)
+
+def conv_pool_backward(
+    inputs: ConvInputs, grad: Tensor, windows: Tensor, wanted: Wanted
+) -> Gradients:
+    return _first_that_works(
+        grad, lambda backend: backend.conv_pool_backward(inputs, grad, windows, wanted)
+    )
 
 
-conv_pool_forward = _guarded("conv_pool_forward", tensor_at=1)
-conv_pool_backward = _guarded("conv_pool_backward")
-lrn_forward, lrn_backward = _guarded("lrn_forward"), _guarded("lrn_backward")
-adam_rows = _guarded("adam_rows")
+def lrn_forward(x: Tensor, options: LrnOptions) -> Tensor:
+    return _first_that_works(x, lambda backend: backend.lrn_forward(x, options))
+
+
+def lrn_backward(grad: Tensor, x: Tensor, options: LrnOptions) -> Tensor:
+    return _first_that_works(x, lambda backend: backend.lrn_backward(grad, x, options))
+
+
+def adam_rows(
+    tables: AdamTables, rows: Tensor, values: Tensor, marks: RowMarks, step: StepConstants
+) -> None:
+    _first_that_works(rows, lambda backend: backend.adam_rows(tables, rows, values, marks, step))
 
 
 class _Tabulated:
     """Keeps the network on the host, since a later call or process may compile another kernel."""
 
-    def __init__(self, backend: Any, table: Tabulated, network: Network) -> None:
-        self._made_by, self._table = backend.__name__, table
-        self._spare = network.to(torch.device("cpu"))
+    def __init__(self, backend: Backend, table: Tabulated, network: Network) -> None:
+        self._made_by = next(name for name in _ORDER if backends.get(name) is backend)
+        self._table, self._spare = table, network.to(torch.device("cpu"))
 
     @property
     def rows(self) -> int:
@@ -98,18 +123,20 @@ class _Tabulated:
         return self._table.nbytes + self._spare.nbytes
 
     def __call__(self, ids: Tensor, lengths: Tensor | None) -> Tensor:
-        return _first_that_works(self._logits, 0, ids, lengths)
+        def logits(backend: Backend) -> Tensor:
+            if backend is backends.get(self._made_by):
+                return self._table(ids, lengths)
+            self._spare = self._spare.to(ids.device)
+            return network_logits(backend, self._spare, ids, lengths)
 
-    def _logits(self, backend: Any, ids: Tensor, lengths: Tensor | None) -> Tensor:
-        if backend.__name__ == self._made_by:
-            return self._table(ids, lengths)
-        self._spare = self._spare.to(ids.device)
-        return self._spare.logits(backend, ids, lengths)
+        return _first_that_works(ids, logits)
 
 
-def tabulate(network: Network, order: Tensor, *options: Any) -> _Tabulated | None:
-    def call(backend: Any, order: Tensor) -> _Tabulated | None:
-        table = backend.tabulate(network, order, *options)
-        return table and _Tabulated(backend, table, network)
+def tabulate(
+    network: Network, order: Tensor, memory_budget: int, dtype: torch.dtype
+) -> _Tabulated | None:
+    def call(backend: Backend) -> _Tabulated | None:
+        table = backend.tabulate(network, order, memory_budget, dtype)
+        return None if table is None else _Tabulated(backend, table, network)
 
-    return _first_that_works(call, 0, order)
+    return _first_that_works(order, call)

@@ -1,48 +1,17 @@
-"""What a backend module supplies.
+"""What a backend module supplies. mypy holds each one to it, in `fastcnn.backends`.
 
 Arguments arrive checked, contiguous and on one device, and no output is empty. Only what needs a
 look at the values (the range of the ids) is left to the backend.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-
-class Network(NamedTuple):
-    """A whole TextCNN, in float32 copies that the backend may keep. See `conv_pool_forward`."""
-
-    table: Tensor
-    weights: list[Tensor]
-    biases: list[Tensor]
-    padding: list[int]
-    class_weight: Tensor  # [classes, total filters]
-    class_bias: Tensor
-
-    @property
-    def nbytes(self) -> int:
-        parts = (self.table, *self.weights, *self.biases, self.class_weight, self.class_bias)
-        return sum(part.nbytes for part in parts)
-
-    def to(self, device: torch.device, dtype: torch.dtype | None = None) -> "Network":
-        def moved(*tensors: Tensor) -> list[Tensor]:
-            return [tensor.to(device, dtype) for tensor in tensors]
-
-        table, *head = moved(self.table, self.class_weight, self.class_bias)
-        return Network(table, moved(*self.weights), moved(*self.biases), self.padding, *head)
-
-    def logits(self, backend: Any, ids: Tensor, lengths: Tensor | None) -> Tensor:
-        """Computed by a backend's forward pass, with no table of projections."""
-        if not len(ids):
-            return self.class_bias.new_empty(0, len(self.class_bias))
-        model = (self.table, None, self.weights, self.biases)
-        with torch.autocast(ids.device.type, enabled=False):
-            features, _ = backend.conv_pool_forward(
-                ids, *model, lengths, self.padding, self.table.dtype
-            )
-            return torch.addmm(self.class_bias, features, self.class_weight.T)
+from fastcnn.backends.records import ConvInputs, Gradients, LrnOptions, Network, Wanted
+from fastcnn.backends.support.adam import AdamTables, RowMarks, StepConstants
 
 
 class Tabulated(Protocol):
@@ -60,57 +29,54 @@ class Tabulated(Protocol):
         """Logits in float32, [B, classes]. The batch may be empty."""
 
 
+class CharacterKernels(Protocol):
+    """The character net's layers on channels-last texts, in float32 or float64."""
+
+    def look_up(self, ids: Tensor, table: Tensor) -> Tensor:
+        """[B, T, F]: each window's sum of `table[tap, id]`, where `table` is [k, symbols, F]."""
+
+    def look_up_gradient(self, grad: Tensor, ids: Tensor, symbols: int) -> Tensor:
+        """The gradient of `look_up` for its table."""
+
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Conv1d from [B, L, C] to [B, T, F]."""
+
+    def input_gradient(self, grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        """The gradient of `convolve` for `x`."""
+
+    def weight_gradient(self, grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        """The gradient of `convolve` for `weight`."""
+
+
 class Backend(Protocol):
+    @property
+    def characters(self) -> CharacterKernels | None:
+        """None where PyTorch's own convolutions serve."""
+
     def why_not(self, device_type: str, dtype: torch.dtype) -> str | None:
         """The reason, with its remedy, that this backend cannot compute there; None if it can."""
 
     def conv_pool_forward(
         self,
-        ids: Tensor | None,
-        table: Tensor,
-        static_table: Tensor | None,
-        weights: Sequence[Tensor],
+        inputs: ConvInputs,
         biases: Sequence[Tensor],
         lengths: Tensor | None,
-        padding: Sequence[int],
         dtype: torch.dtype,
     ) -> tuple[Tensor, Tensor]:
         """Return the features (`dtype`) and their windows (int32), both [B, total filters].
 
-        ids: int64 [B, L], where L may be 0. None means that `table` is the input, [B, L, D].
-        table: [V, D]. Rows of `static_table`, if given, are added to its rows.
-        weights: one per width, each [F, 1, k, D] or [F, D, k], all of one dtype.
         biases: one per width, or none at all.
         lengths: int64 [B], taken as at most L. A text of length n has the windows
-            0 .. max(n + left + right - k, 0). Window t reads positions t - left onwards, and
-            positions outside 0 .. L - 1 are zero vectors.
-        padding: left and right for each width in turn.
+            0 .. max(n + left + right - k, 0).
         dtype: the precision to multiply in, at least. Under autocast the inputs' may differ.
 
         A feature's window is its first maximum, or -1 where ReLU gave 0. NaN beats everything.
         """
 
     def conv_pool_backward(
-        self,
-        grad: Tensor,
-        windows: Tensor,
-        ids: Tensor | None,
-        table: Tensor,
-        static_table: Tensor | None,
-        weights: Sequence[Tensor],
-        padding: Sequence[int],
-        padding_idx: int,
-        table_grad: str,
-        weight_grads: Sequence[bool],
-        bias_grads: bool,
-    ) -> list[Tensor]:
-        """Return, in this order and each in its parameter's shape and dtype, what is asked for.
-
-        table_grad: "none"; "dense"; or "sparse", for two tensors: int64 rows [n], which may
-            repeat, and values [n, D]. Row `padding_idx` (-1 for none) gets no gradient.
-        weight_grads: which widths' weights get a gradient.
-        bias_grads: whether to end with one tensor [total filters], in the weights' dtype.
-        """
+        self, inputs: ConvInputs, grad: Tensor, windows: Tensor, wanted: Wanted
+    ) -> Gradients:
+        """`windows` may come from the forward pass of any backend."""
 
     def tabulate(
         self, network: Network, order: Tensor, memory_budget: int, dtype: torch.dtype
@@ -120,33 +86,27 @@ class Backend(Protocol):
         None means that this backend has no kernel for serving from such a table.
         """
 
-    def lrn_forward(
-        self,
-        x: Tensor,
-        channels_last: bool,
-        pool: int,
-        size: int,
-        alpha: float,
-        beta: float,
-        k: float,
-    ) -> Tensor:
-        """Local response normalisation of [N, C, S], or of [N, S, C] if `channels_last`.
+    def lrn_forward(self, x: Tensor, options: LrnOptions) -> Tensor:
+        """See `LrnOptions`."""
 
-        pool: if positive (channels-last only), ReLU and a max-pool along S with this window and
-            stride come first, and S // pool positions remain. The first maximum wins.
-        size: channel c sums the squares of c - size // 2 .. c + (size - 1) // 2. With a pool,
-            0 leaves the normalisation out.
-        """
-
-    def lrn_backward(
-        self,
-        grad: Tensor,
-        x: Tensor,
-        channels_last: bool,
-        pool: int,
-        size: int,
-        alpha: float,
-        beta: float,
-        k: float,
-    ) -> Tensor:
+    def lrn_backward(self, grad: Tensor, x: Tensor, options: LrnOptions) -> Tensor:
         """The gradient of `lrn_forward` for `x`."""
+
+    def adam_rows(
+        self, tables: AdamTables, rows: Tensor, values: Tensor, marks: RowMarks, step: StepConstants
+    ) -> None:
+        """See `support.adam.adam_rows`, which defines it."""
+
+
+def network_logits(
+    backend: Backend, network: Network, ids: Tensor, lengths: Tensor | None
+) -> Tensor:
+    """What a `Tabulated` network gives, from a backend's forward pass and with no table."""
+    if not len(ids):
+        return network.class_bias.new_empty(0, len(network.class_bias))
+    inputs = ConvInputs(ids, network.table, None, network.weights, network.padding)
+    with torch.autocast(ids.device.type, enabled=False):
+        features, _ = backend.conv_pool_forward(
+            inputs, network.biases, lengths, network.table.dtype
+        )
+        return torch.addmm(network.class_bias, features, network.class_weight.T)

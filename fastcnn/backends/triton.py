@@ -3,15 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastcnn.backends import gpu, self_check
-from fastcnn.backends.adam import RowMarks, StepConstants
-from fastcnn.backends.interface import Network
-from fastcnn.backends.row_sums import sum_repeats
+from fastcnn.backends.records import Network
+from fastcnn.backends.support import gpu, self_check
+from fastcnn.backends.support.adam import AdamTables, RowMarks, StepConstants
+from fastcnn.backends.support.row_sums import sum_repeats
+from fastcnn.torch_private import convolutions_use_tf32
 
 _failure = None
 try:
@@ -21,10 +22,13 @@ try:
 except Exception as error:  # a Triton that is too old or damaged fails in many ways
     _failure = f"its kernels do not import ({error!r}); install Triton 3.6 or later"
 else:
-    conv_pool_forward = partial(gpu.conv_pool_forward, Forward)
-    conv_pool_backward = partial(gpu.conv_pool_backward, Backward)
-    lrn_forward = partial(gpu.lrn_forward, lrn.Lrn)
-    lrn_backward = partial(gpu.lrn_backward, lrn.Lrn)
+    _primitives = gpu.Primitives(Forward, Backward, lrn.Lrn)
+    conv_pool_forward = _primitives.conv_pool_forward
+    conv_pool_backward = _primitives.conv_pool_backward
+    lrn_forward = _primitives.lrn_forward
+    lrn_backward = _primitives.lrn_backward
+
+characters = None
 
 
 def why_not(device_type: str, dtype: torch.dtype) -> str | None:
@@ -48,29 +52,29 @@ def _launch_failure() -> str | None:
     return None
 
 
-def adam_rows(table: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, *gradient_and_state: Any) -> None:
-    tables, device, width = (table, exp_avg, exp_avg_sq), table.get_device(), table.shape[1]
+def adam_rows(
+    tables: AdamTables, rows: Tensor, values: Tensor, marks: RowMarks, step: StepConstants
+) -> None:
+    device, width = tables.weights.get_device(), tables.weights.shape[1]
     kind = (adam.AdamRows, device, width, *gpu.alignments(*tables))
     with gpu.on_device(device):
         launcher, checked = gpu.known.get(kind) or gpu.remember(kind, adam.AdamRows(width))
         if not checked:
             self_check.adam(partial(_adam_rows, launcher), tables)
             checked.add("adam")
-        _adam_rows(launcher, *tables, *gradient_and_state)
+        _adam_rows(launcher, tables, rows, values, marks, step)
 
 
 def _adam_rows(
-    launcher: Any,
-    table: Tensor,
-    exp_avg: Tensor,
-    exp_avg_sq: Tensor,
+    launcher: "adam.AdamRows",
+    tables: AdamTables,
     rows: Tensor,
     values: Tensor,
     marks: RowMarks,
     step: StepConstants,
 ) -> None:
     sums = sum_repeats(rows, values, marks.slots)
-    launcher((table, exp_avg, exp_avg_sq, sums, marks.stamps, marks.levels, marks.slots), step)
+    launcher((*tables, sums, marks.stamps, marks.levels, marks.slots), step)
 
 
 class _Form(NamedTuple):
@@ -126,6 +130,8 @@ def tabulate(network: Network, order: Tensor, memory_budget: int, dtype: torch.d
     table, shapes = network.table, tuple(weight.shape for weight in network.weights)
     chosen = order[: memory_budget // (bank.row_size(shapes) * dtype.itemsize)]
     whole = len(chosen) == len(table)
-    form = _Form(shapes, tuple(network.padding), table.shape[1], gpu.allows_tf32(), dtype, whole)
+    form = _Form(
+        shapes, tuple(network.padding), table.shape[1], convolutions_use_tf32(), dtype, whole
+    )
     with gpu.on_device(table.get_device()):
         return _Tabulated(form, form.fill(form.server(table, masked=False), network, chosen))

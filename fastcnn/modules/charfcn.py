@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastcnn import backends, reference
+from fastcnn.arguments.checks import is_capturing
 from fastcnn.functional import relu_pool_lrn
 from fastcnn.modules.dropout import drop_out
 from fastcnn.modules.layers import call_obstacle, find_obstacle, warn_unfused
@@ -28,8 +29,7 @@ class LRNCharFCN(reference.LRNCharFCN):
             warn_unfused(obstacle)
             return super()._logits(ids)
         # The strips' sizes depend on the ids, which a compiled or captured graph cannot follow.
-        capturing = ids.is_cuda and torch.cuda.is_current_stream_capturing()
-        static = torch.compiler.is_compiling() or capturing or not self.skip_blank_tail
+        static = torch.compiler.is_compiling() or is_capturing(ids) or not self.skip_blank_tail
         return self._head(self._whole(ids) if static else self._live(ids))
 
     def _obstacle(self) -> str | None:

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
 from fastcnn.functional import conv_pool_windows
 from fastcnn.reference.textcnn import conv_padding, embed_layers, pool_layers
+from fastcnn.torch_private import has_hooks, weight_and_bias
 
 
 def fused_features(
@@ -41,10 +41,9 @@ def fused_windows(
         return pool_layers(embed_layers(x, embedding, static_embedding), convs, lengths)
     weights, biases, paddings = [], [], []
     for conv in convs:
-        own = conv._parameters  # faster than attributes, but parametrized tensors are not in it
-        plain = "weight" in own and "bias" in own
-        weights.append(own["weight"] if plain else conv.weight)
-        biases.append(own["bias"] if plain else conv.bias)
+        weight, bias = weight_and_bias(conv)
+        weights.append(weight)
+        biases.append(bias)
         paddings.append(conv_padding(conv))
     filters = (weights, biases, lengths, paddings)
     if embedding is None:
@@ -94,15 +93,6 @@ def call_obstacle(layer: nn.Module, kind: type[nn.Module]) -> str | None:
     """Name what makes calling `layer` differ from `kind.forward`."""
     if type(layer).forward is not kind.forward or "forward" in layer.__dict__:
         return f"{type(layer).__name__}'s own forward"
-    if (
-        layer._forward_hooks
-        or layer._forward_pre_hooks
-        or layer._backward_hooks
-        or layer._backward_pre_hooks
-        or torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
-    ):
+    if has_hooks(layer):
         return f"hooks on {type(layer).__name__} (pruning and the old weight_norm add one)"
     return None

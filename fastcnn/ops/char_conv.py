@@ -13,17 +13,18 @@ from torch import Tensor
 
 from fastcnn import backends
 from fastcnn.arguments.checks import compute_dtype
-from fastcnn.backends import cpu, gpu
+from fastcnn.backends.interface import CharacterKernels
+from fastcnn.backends.support import gpu
 from fastcnn.ops.registry import refuse_second_derivatives
 
 
-def _has_kernels(x: Tensor, weight: Tensor) -> bool:
+def _kernels(x: Tensor, weight: Tensor) -> CharacterKernels | None:
+    device_type = weight.device.type
+    if torch.compiler.is_compiling() or compute_dtype(device_type, weight.dtype).itemsize < 4:
+        return None
+    backend = backends.choose(device_type, weight.dtype)
     return (
-        weight.is_cpu
-        and not torch.compiler.is_compiling()
-        and compute_dtype("cpu", weight.dtype).itemsize >= 4
-        and x.numel() > 0
-        and backends.choose("cpu", weight.dtype) == "cpu"
+        None if backend == backends.REFERENCE or not x.numel() else backends.get(backend).characters
     )
 
 
@@ -48,8 +49,8 @@ def look_up(ids: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return scores if bias is None else scores + bias
     if bias is not None:
         table = torch.cat([table[:1] + bias, table[1:]])
-    if _has_kernels(ids, weight):
-        return _LookUp.apply(ids.contiguous(), table.contiguous())
+    if kernels := _kernels(ids, weight):
+        return _LookUp.apply(kernels, ids.contiguous(), table.contiguous())
     return _sum_columns(ids, table, skip_blanks=False)
 
 
@@ -77,14 +78,14 @@ def _sum_columns(ids: Tensor, table: Tensor, skip_blanks: bool) -> Tensor:
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Conv1d from [B, L, C] to [B, T, F]."""
-    if _has_kernels(x, weight):
+    if kernels := _kernels(x, weight):
         if x.shape[2] != weight.shape[1] or x.shape[1] < weight.shape[2] or x.dtype != weight.dtype:
             raise ValueError(
                 f"a {weight.dtype} layer {list(weight.shape)} cannot follow one that gives "
                 f"{x.shape[1]} positions of {x.shape[2]} {x.dtype} channels"
             )
         bias = None if bias is None else bias.to(x.dtype).expand(len(weight)).contiguous()
-        return _Convolve.apply(x.contiguous(), weight.contiguous(), bias)
+        return _Convolve.apply(kernels, x.contiguous(), weight.contiguous(), bias)
     if weight.shape[2] == 1:
         return F.linear(x, weight.squeeze(2), bias)
     if _is_symbolic(x.shape[1]):  # Inductor's convolution would fail, or recompile for each length
@@ -96,31 +97,37 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 class _LookUp(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, ids: Tensor, table: Tensor) -> Tensor:
+    def forward(ctx: Any, kernels: CharacterKernels, ids: Tensor, table: Tensor) -> Tensor:
         ctx.save_for_backward(ids)
-        ctx.symbols = table.shape[1]
-        return cpu.call("char_lookup_forward", ids, table)
+        ctx.kernels, ctx.symbols = kernels, table.shape[1]
+        return kernels.look_up(ids, table)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, Tensor]:
         refuse_second_derivatives()
-        parts = cpu.call("char_lookup_backward", grad.contiguous(), *ctx.saved_tensors, ctx.symbols)
-        return None, parts.sum(0)
+        kernels: CharacterKernels = ctx.kernels
+        (ids,) = ctx.saved_tensors
+        return None, None, kernels.look_up_gradient(grad.contiguous(), ids, ctx.symbols)
 
 
 class _Convolve(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(
+        ctx: Any, kernels: CharacterKernels, x: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return cpu.call("char_conv_forward", x, weight, bias)
+        ctx.kernels = kernels
+        return kernels.convolve(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivatives()
-        inputs = (grad.contiguous(), *ctx.saved_tensors)
-        need_x, need_weight, need_bias = ctx.needs_input_grad
+        kernels: CharacterKernels = ctx.kernels
+        (x, weight), flowing = ctx.saved_tensors, grad.contiguous()
+        _, need_x, need_weight, need_bias = ctx.needs_input_grad
         return (
-            cpu.call("char_conv_input_gradient", *inputs) if need_x else None,
-            cpu.call("char_conv_weight_gradient", *inputs) if need_weight else None,
+            None,
+            kernels.input_gradient(flowing, x, weight) if need_x else None,
+            kernels.weight_gradient(flowing, x, weight) if need_weight else None,
             grad.sum((0, 1)) if need_bias else None,
         )

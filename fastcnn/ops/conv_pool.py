@@ -1,110 +1,165 @@
-"""Lookup + convolutions + ReLU + global max-pool. Arguments are as in `backends.interface`."""
+"""Lookup + convolutions + ReLU + global max-pool. Arguments are as in `backends.interface`.
 
-from collections.abc import Sequence
-from typing import Any
+A registered operator takes no records, so those of a traced call are taken apart and put together
+again. An eager call goes straight to the backend.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastcnn import backends
+from fastcnn.backends.records import ConvInputs, Gradients, TableGradient, Wanted
 from fastcnn.ops.registry import eager_apply, is_traced, refuse_second_derivatives, register
+from fastcnn.torch_private import sparse_rows
+
+_INPUTS = "Tensor? ids, Tensor table, Tensor? static_table, Tensor[] weights, int[] padding"
 
 
-def _forward_fake(
-    backend: str,
-    ids: Tensor | None,
-    table: Tensor,
-    static_table: Tensor | None,
-    weights: Sequence[Tensor],
-    biases: Sequence[Tensor],
-    lengths: Tensor | None,
-    padding: Sequence[int],
-    dtype: torch.dtype,
-) -> tuple[Tensor, Tensor]:
-    shape = ((table if ids is None else ids).shape[0], sum(w.shape[0] for w in weights))
+def _empty_outputs(inputs: ConvInputs, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    shape = (inputs.sizes()[0], sum(weight.shape[0] for weight in inputs.weights))
+    table = inputs.table
     return table.new_empty(shape, dtype=dtype), table.new_empty(shape, dtype=torch.int32)
 
 
 def _forward(
     backend: str,
-    ids: Tensor | None,
-    table: Tensor,
-    static_table: Tensor | None,
-    weights: Sequence[Tensor],
+    inputs: ConvInputs,
     biases: Sequence[Tensor],
     lengths: Tensor | None,
-    padding: Sequence[int],
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
-    if (table if ids is None else ids).shape[0] == 0:
-        return _forward_fake(backend, ids, table, None, weights, biases, None, padding, dtype)
+    if (inputs.table if inputs.ids is None else inputs.ids).shape[0] == 0:
+        return _empty_outputs(inputs, dtype)
     return backends.get(backend).conv_pool_forward(
-        None if ids is None else ids.contiguous(),
-        table.contiguous(),
-        None if static_table is None else static_table.contiguous(),
-        [weight.contiguous() for weight in weights],
+        inputs.contiguous(),
         [bias.contiguous() for bias in biases],
         None if lengths is None else lengths.contiguous(),
-        padding,
         dtype,
     )
 
 
-def _zero_gradients(row_count: Any, *arguments: Any) -> list[Tensor]:
-    grad, _, _, table, _, weights, _, _, table_grad, weight_grads, bias_grads = arguments
-    grads = []
-    if table_grad == "dense":
-        grads = [table.new_zeros(table.shape)]
-    elif table_grad == "sparse":
-        rows = table.new_zeros(row_count, dtype=torch.int64)
-        grads = [rows, table.new_zeros(row_count, table.shape[1])]
-    grads += [w.new_zeros(w.shape) for w, asked in zip(weights, weight_grads, strict=True) if asked]
-    return [*grads, weights[0].new_zeros(grad.shape[1])] if bias_grads else grads
+def _zero_gradients(inputs: ConvInputs, wanted: Wanted, sparse_count: int = 0) -> Gradients:
+    table, weights, table_grad, rows = inputs.table, inputs.weights, None, None
+    if wanted.table == "dense":
+        table_grad = table.new_zeros(table.shape)
+    elif wanted.table == "sparse":
+        table_grad = table.new_zeros(sparse_count, table.shape[1])
+        rows = table.new_zeros(sparse_count, dtype=torch.int64)
+    pairs = zip(weights, wanted.weights, strict=True)
+    weight_grads = [weight.new_zeros(weight.shape) if asked else None for weight, asked in pairs]
+    features = sum(weight.shape[0] for weight in weights)
+    bias_grad = weights[0].new_zeros(features) if wanted.biases else None
+    return Gradients(table_grad, rows, weight_grads, bias_grad)
 
 
-def _backward_fake(backend: str, *arguments: Any) -> list[Tensor]:
-    sparse = arguments[-3] == "sparse"
-    return _zero_gradients(torch.library.get_ctx().new_dynamic_size() if sparse else 0, *arguments)
-
-
-def _backward(backend: str, *arguments: Any) -> list[Tensor]:
-    grad, windows, ids, table, static_table, weights, *options = arguments
+def _backward(
+    backend: str, inputs: ConvInputs, grad: Tensor, windows: Tensor, wanted: Wanted
+) -> Gradients:
     if grad.shape[0] == 0:
-        return _zero_gradients(0, *arguments)
+        return _zero_gradients(inputs, wanted)
     return backends.get(backend).conv_pool_backward(
-        grad.contiguous(),
-        windows.contiguous(),
-        None if ids is None else ids.contiguous(),
-        table.contiguous(),
-        None if static_table is None else static_table.contiguous(),
-        [weight.contiguous() for weight in weights],
-        *options,
+        inputs.contiguous(), grad.contiguous(), windows.contiguous(), wanted
     )
 
 
+def _forward_fake(
+    backend: str,
+    inputs: ConvInputs,
+    biases: Sequence[Tensor],
+    lengths: Tensor | None,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor]:
+    return _empty_outputs(inputs, dtype)
+
+
+def _backward_fake(
+    backend: str, inputs: ConvInputs, grad: Tensor, windows: Tensor, wanted: Wanted
+) -> Gradients:
+    count: Any = torch.library.get_ctx().new_dynamic_size() if wanted.table == "sparse" else 0
+    return _zero_gradients(inputs, wanted, count)
+
+
+def _as_forward_operator(run: Callable[..., tuple[Tensor, Tensor]]) -> Callable[..., Any]:
+    def operator(
+        backend: str,
+        biases: list[Tensor],
+        lengths: Tensor | None,
+        dtype: torch.dtype,
+        *inputs: Any,
+    ) -> tuple[Tensor, Tensor]:
+        return run(backend, ConvInputs(*inputs), biases, lengths, dtype)
+
+    return operator
+
+
+def _as_backward_operator(run: Callable[..., Gradients]) -> Callable[..., Any]:
+    def operator(
+        backend: str,
+        grad: Tensor,
+        windows: Tensor,
+        table_grad: TableGradient,
+        padding_idx: int,
+        weight_grads: list[bool],
+        bias_grads: bool,
+        *inputs: Any,
+    ) -> list[Tensor]:
+        wanted = Wanted(table_grad, padding_idx, tuple(weight_grads), bias_grads)
+        found = run(backend, ConvInputs(*inputs), grad, windows, wanted)
+        parts = (found.table, found.rows, found.biases, *found.weights)
+        return [grad.new_empty(0) if part is None else part for part in parts]  # it can't give None
+
+    return operator
+
+
 forward_op = register(
-    "conv_pool_forward(str backend, Tensor? ids, Tensor table, Tensor? static_table, "
-    "Tensor[] weights, Tensor[] biases, Tensor? lengths, int[] padding, ScalarType dtype) "
-    "-> (Tensor, Tensor)",
-    _forward,
-    _forward_fake,
+    "conv_pool_forward(str backend, Tensor[] biases, Tensor? lengths, ScalarType dtype, "
+    f"{_INPUTS}) -> (Tensor, Tensor)",
+    _as_forward_operator(_forward),
+    _as_forward_operator(_forward_fake),
 )
 backward_op = register(
-    "conv_pool_backward(str backend, Tensor grad, Tensor windows, Tensor? ids, Tensor table, "
-    "Tensor? static_table, Tensor[] weights, int[] padding, int padding_idx, str table_grad, "
-    "bool[] weight_grads, bool bias_grads) -> Tensor[]",
-    _backward,
-    _backward_fake,
+    "conv_pool_backward(str backend, Tensor grad, Tensor windows, str table_grad, int padding_idx, "
+    f"bool[] weight_grads, bool bias_grads, {_INPUTS}) -> Tensor[]",
+    _as_backward_operator(_backward),
+    _as_backward_operator(_backward_fake),
 )
 
 
-def sparse_rows(rows: Tensor, values: Tensor, shape: Sequence[int], **options: bool) -> Tensor:
-    """A table's sparse gradient, unchecked. `sparse_coo_tensor` warns of that even when told to."""
-    return torch.ops.aten._sparse_coo_tensor_unsafe.default(rows[None], values, shape, **options)
+def forward(
+    backend: str,
+    inputs: ConvInputs,
+    biases: Sequence[Tensor],
+    lengths: Tensor | None,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor]:
+    if is_traced(inputs.table):
+        return forward_op(backend, biases, lengths, dtype, *inputs)
+    return _forward(backend, inputs, biases, lengths, dtype)
 
 
-def forward(backend: str, ids: Tensor | None, table: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    return (forward_op if is_traced(table) else _forward)(backend, ids, table, *rest)
+def _traced_backward(
+    backend: str, inputs: ConvInputs, grad: Tensor, windows: Tensor, wanted: Wanted
+) -> Gradients:
+    table, rows, biases, *weights = backward_op(backend, grad, windows, *wanted, *inputs)
+    return Gradients(
+        None if wanted.table == "none" else table,
+        rows if wanted.table == "sparse" else None,
+        [weight if asked else None for weight, asked in zip(weights, wanted.weights, strict=True)],
+        biases if wanted.biases else None,
+    )
+
+
+class Options(NamedTuple):
+    """The arguments of `ConvPool` that are not tensors."""
+
+    backend: str
+    padding: Sequence[int]
+    dtype: torch.dtype
+    padding_idx: int
+    sparse: bool
 
 
 class ConvPool(torch.autograd.Function):
@@ -113,19 +168,17 @@ class ConvPool(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        options: tuple[str, list[int], torch.dtype, int, bool],
+        options: Options,
         ids: Tensor | None,
         lengths: Tensor | None,
         static_table: Tensor | None,
         table: Tensor,
         *parameters: Tensor,
     ) -> tuple[Tensor, Tensor]:
-        backend, padding, dtype, _, _ = ctx.options = options
-        widths = len(padding) // 2
+        ctx.options, widths = options, len(options.padding) // 2
         weights, biases = list(parameters[:widths]), list(parameters[widths:])
-        features, windows = forward(
-            backend, ids, table, static_table, weights, biases, lengths, padding, dtype
-        )
+        inputs = ConvInputs(ids, table, static_table, weights, options.padding)
+        features, windows = forward(options.backend, inputs, biases, lengths, options.dtype)
         ctx.save_for_backward(windows, ids, table, static_table, *weights)
         ctx.mark_non_differentiable(windows)
         ctx.set_materialize_grads(False)
@@ -136,29 +189,28 @@ class ConvPool(torch.autograd.Function):
         refuse_second_derivatives()
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
-        backend, padding, _dtype, padding_idx, sparse = ctx.options
+        options: Options = ctx.options
         windows, ids, table, static_table, *weights = ctx.saved_tensors
-        needs, end = ctx.needs_input_grad, 5 + len(weights)
-        need_weights, need_biases = list(needs[5:end]), any(needs[end:])
-        table_grad = "none" if not needs[4] else "sparse" if sparse else "dense"
-        inputs = (grad, windows, ids, table, static_table, weights, padding, padding_idx)
-        run = backward_op if is_traced(grad) else _backward
-        grads: list[Any] = run(backend, *inputs, table_grad, need_weights, need_biases)
+        _, _, _, _, need_table, *needs = ctx.needs_input_grad
+        need_weights, need_biases = tuple(needs[: len(weights)]), needs[len(weights) :]
+        form: TableGradient = "none" if not need_table else "sparse" if options.sparse else "dense"
+        wanted = Wanted(form, options.padding_idx, need_weights, any(need_biases))
+        inputs = ConvInputs(ids, table, static_table, weights, options.padding)
+        run = _traced_backward if is_traced(grad) else _backward
+        grads = run(options.backend, inputs, grad, windows, wanted)
 
-        if table_grad == "sparse":
-            grads = [sparse_rows(grads[0], grads[1], table.shape), *grads[2:]]
-        if need_biases and len(weights) > 1:
-            sizes = [weight.shape[0] for weight in weights]
-            grads = [*grads[:-1], *grads[-1].split_with_sizes(sizes)]
-        if len(grads) < len(needs) - 4:  # some tensors are frozen
-            computed = iter(grads)
-            asked = (*needs[4:end], *[need_biases] * (len(needs) - end))
-            grads = [next(computed) if need else None for need in asked]
-        return None, None, None, None, *grads
+        table_grad = grads.table
+        if table_grad is not None and grads.rows is not None:
+            table_grad = sparse_rows(grads.rows, table_grad, table.shape)
+        bias_grads: Sequence[Tensor | None] = [None] * len(need_biases)
+        if grads.biases is not None:
+            bias_grads = grads.biases.split_with_sizes([weight.shape[0] for weight in weights])
+        return None, None, None, None, table_grad, *grads.weights, *bias_grads
 
 
 _apply_eagerly = eager_apply(ConvPool)
 
 
-def differentiable(options: tuple[Any, ...], *tensors: Tensor | None) -> tuple[Tensor, Tensor]:
+def differentiable(options: Options, *tensors: Tensor | None) -> tuple[Tensor, Tensor]:
+    """`ConvPool.apply`."""
     return (ConvPool.apply if torch.compiler.is_compiling() else _apply_eagerly)(options, *tensors)

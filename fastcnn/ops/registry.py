@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from fastcnn.torch_private import under_dispatch_mode, under_torch_func
+
 # Library, not custom_op: a call costs a third as much, and importing it does not load Dynamo.
 _library = torch.library.Library("fastcnn", "DEF")
 
@@ -21,8 +23,8 @@ def is_traced(tensor: torch.Tensor) -> bool:
     return (
         torch.compiler.is_compiling()
         or type(tensor) not in (torch.Tensor, torch.nn.Parameter)
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
+        or under_dispatch_mode()
+        or under_torch_func()
     )
 
 

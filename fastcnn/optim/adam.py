@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
-from fastcnn.backends import pages
+from fastcnn.backends.support import pages
 from fastcnn.optim.rows import shared_state, step_rows, suits_rows, update_idle_moments
+from fastcnn.torch_private import never_compiled
 
 _FUSED_DEVICES = ("cpu", "cuda")
 _GROUP_OPTIONS = (
@@ -52,7 +53,7 @@ class Adam(torch.optim.Adam):
         }
         return saved
 
-    @torch._disable_dynamo  # as torch.compiler.disable, which would import Dynamo with fastcnn
+    @never_compiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:

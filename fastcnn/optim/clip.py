@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils import get_total_norm
 
-from fastcnn.backends.row_sums import sum_repeats
-from fastcnn.ops.conv_pool import sparse_rows
+from fastcnn.backends.support.row_sums import sum_repeats
+from fastcnn.torch_private import rows_and_values, sparse_rows
 
 
 @torch.no_grad()
@@ -45,7 +45,7 @@ def _gradient_values(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
             continue
         if param.grad.is_sparse:
             param.grad = _without_repeats(param.grad)
-        values = param.grad._values() if param.grad.is_sparse else param.grad
+        values = rows_and_values(param.grad)[1] if param.grad.is_sparse else param.grad
         if values.numel():
             found.append(values)
     return found
@@ -55,6 +55,6 @@ def _without_repeats(grad: Tensor) -> Tensor:
     """A copy: autograd lets sparse gradients share their values, which would be clipped twice."""
     if grad.is_coalesced() or grad.sparse_dim() != 1:
         return grad.coalesce().clone()
-    rows, values = grad._indices()[0], grad._values()
+    rows, values = rows_and_values(grad)
     sums = sum_repeats(rows, values, rows.new_empty(len(grad), dtype=torch.int32))
     return sparse_rows(rows, sums, grad.shape)

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from fastcnn import backends
-from fastcnn.backends import adam as plain
-from fastcnn.backends import pages
-from fastcnn.backends.adam import RowMarks, StepConstants
+from fastcnn.backends.support import pages
+from fastcnn.backends.support.adam import AdamTables, RowMarks, StepConstants, decays
+from fastcnn.torch_private import edit_count, rows_and_values
 
 # An idle row is left alone once all its remaining updates add up to less than this for each step
 # since its last gradient, so the error grows by at most this per step. It is a share of the row's
@@ -44,13 +44,13 @@ def step_rows(group: dict[str, Any], param: Any, state: dict[str, Any]) -> None:
         update_idle_moments(state)
         state[_KEY] = _IdleRows(param, state)
     idle: _IdleRows = state[_KEY]
-    module: Any = plain if backend == backends.REFERENCE else backends.get(backend)
-    rows, values = param.grad._indices()[0].contiguous(), param.grad._values().contiguous()
-    tables: tuple[Tensor, ...] = (param, state["exp_avg"], state["exp_avg_sq"])
+    kernels = backends.get("plain" if backend == backends.REFERENCE else backend)
+    rows, values = (part.contiguous() for part in rows_and_values(param.grad))
+    tables = AdamTables(param, state["exp_avg"], state["exp_avg_sq"])
     if param.dim() != 2:
-        tables = tuple(table.view(len(param), -1) for table in tables)
-        values = values.view(len(rows), tables[0].shape[1])
-    module.adam_rows(*tables, rows, values, idle.marks, idle.advance(group))
+        tables = AdamTables(*(table.view(len(param), -1) for table in tables))
+        values = values.view(len(rows), tables.weights.shape[1])
+    kernels.adam_rows(tables, rows, values, idle.marks, idle.advance(group))
     state["step"] += 1
     idle.made_for = _situation(backend, param, state)
     increment_version(param)
@@ -59,15 +59,15 @@ def step_rows(group: dict[str, Any], param: Any, state: dict[str, Any]) -> None:
 def _situation(backend: str, param: Tensor, state: dict[str, Any]) -> tuple[Any, ...]:
     """What the marks depend on. Users move and resize tables, and reset the count in place."""
     step = state["step"]
-    return backend, param.device, param.shape, step.item() if step.is_cpu else step._version
+    return backend, param.device, param.shape, step.item() if step.is_cpu else edit_count(step)
 
 
 def update_idle_moments(state: dict[str, Any]) -> None:
     """Apply the decay that idle rows' moments are owed, which leaves PyTorch's own state."""
     if idle := state.pop(_KEY, None):
         stamps = idle.marks.stamps.to(state["exp_avg"].device)
-        decays = plain.decays(stamps, idle.clock1, idle.clock2)
-        for name, decay in zip(("exp_avg", "exp_avg_sq"), decays, strict=True):
+        factors = decays(stamps, idle.clock1, idle.clock2)
+        for name, decay in zip(("exp_avg", "exp_avg_sq"), factors, strict=True):
             moment = state[name][: len(decay)]  # rows appended since then are owed nothing
             moment.mul_(decay[: len(moment)].view(-1, *[1] * (moment.dim() - 1)))
 

@@ -7,14 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastcnn.arguments.padding import Padding, flat_sides
+from fastcnn.torch_private import constant_when_compiled
 
 
+@constant_when_compiled
 def _is_exporting() -> bool:
     """Run rather than traced, since torch 2.10's compiler takes that call to be always true."""
     return torch.compiler.is_exporting()
-
-
-_is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def lengthen(x: Tensor, length: int) -> Tensor:

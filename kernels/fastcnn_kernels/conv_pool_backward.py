@@ -20,7 +20,7 @@ from fastcnn_kernels import products, routes, tiles
 from fastcnn_kernels.bank import make_bank
 from fastcnn_kernels.filter_grads import gather_filter_grads, unpack_filter_grads
 from fastcnn_kernels.runtime import Kernel, cdiv, register_limit
-from fastcnn_kernels.texts import load_rows
+from fastcnn_kernels.texts import Inputs, load_rows
 from fastcnn_kernels.winners import spread_winners
 
 # The arguments that describe the winners: their gradients and windows, the ids, the batch size,
@@ -59,30 +59,30 @@ class Backward:
 
     Args:
         trained: which widths' weights get a gradient.
-        inputs: whether the table or float input gets one.
+        input_grad: whether the table or float input gets one.
         into_table: that gradient may be added to the table's own rows, in float32.
         ordered: every sum must be taken in a fixed order.
     """
 
     def __init__(
         self,
-        weights: Sequence[Tensor],
-        padding: Sequence[int],
-        dim: int,
+        inputs: Inputs,
         dtype: torch.dtype,
         tf32: bool,
+        *,
         trained: Sequence[bool],
-        inputs: bool,
+        input_grad: bool,
         into_table: bool,
         ordered: bool,
     ) -> None:
-        shapes = [weight.shape for weight in weights]
+        _, table, _, weights, padding = inputs
+        shapes, dim = [weight.shape for weight in weights], table.shape[-1]
         bank = make_bank(shapes, padding, dim, tiles.gather_filters(shapes, dim))
         self._bank, self._dtype, self._tf32 = bank, dtype, tf32
-        self._inputs, self._into_table, self._ordered = inputs, into_table, ordered
+        self._input_grad, self._into_table, self._ordered = input_grad, into_table, ordered
         work = routes.Work(dim, bank.row_size, dtype.itemsize, tf32)
         self.route = routes.chooser(
-            partial(work.backward, filters=any(trained), inputs=inputs, ordered=ordered)
+            partial(work.backward, filters=any(trained), inputs=input_grad, ordered=ordered)
         )
         self._programs = bank.slabs * cdiv(dim, tiles.GATHER_COLUMNS)
 
@@ -108,18 +108,16 @@ class Backward:
         route: str,
         weight_grads: Sequence[Tensor | None],
         bias_grad: Tensor | None,
+        inputs: Inputs,
         grad: Tensor,
         windows: Tensor,
-        ids: Tensor | None,
-        table: Tensor,
-        static_table: Tensor | None,
-        weights: Sequence[Tensor],
         padding_idx: int,
     ) -> tuple[Tensor | None, bool]:
         """Fill the filters' gradients that are given.
 
         Returns the input's gradient, and whether it has a row for each token rather than position.
         """
+        ids, table, static_table, weights, _ = inputs
         bank, shape, weights = self._bank, table.shape, tuple(weights)
         batch, length = shape[:2] if ids is None else ids.shape
         winners = (grad, windows, ids, batch, length, shape[0], padding_idx)
@@ -127,10 +125,10 @@ class Backward:
         targets = tuple([w if g is None else g for w, g in zip(weights, weight_grads, strict=True)])
 
         scattered = transposed = None
-        if self._inputs and route == routes.SCATTER:
+        if self._input_grad and route == routes.SCATTER:
             rows = shape[0] if self._into_table else batch * length
             scattered = table.new_zeros(rows, bank.dim, dtype=torch.float32)
-        elif self._inputs:
+        elif self._input_grad:
             dtype = self._dtype if route == routes.BY_POSITION else torch.float32
             transposed = table.new_empty(bank.dim, bank.row_size, dtype=dtype)
 

@@ -28,6 +28,7 @@ from fastcnn_kernels.projections import WARPS, pooling_programs, program_windows
 from fastcnn_kernels.runtime import Kernel, cdiv, product_kernel
 from fastcnn_kernels.texts import (
     CHECKED,
+    Inputs,
     Texts,
     check_ids,
     check_lengths,
@@ -248,15 +249,8 @@ class Packer:
 class Forward:
     """The forward pass for tensors like these, at any batch size, length and number of rows."""
 
-    def __init__(
-        self,
-        table: Tensor,
-        static_table: Tensor | None,
-        weights: Sequence[Tensor],
-        padding: Sequence[int],
-        dtype: torch.dtype,
-        tf32: bool,
-    ) -> None:
+    def __init__(self, inputs: Inputs, dtype: torch.dtype, tf32: bool) -> None:
+        _, table, static_table, weights, padding = inputs
         shapes, tables = [weight.shape for weight in weights], 1 if static_table is None else 2
         tile = score_tile(max(shape[0] for shape in shapes), table.dtype, tables, dtype, tf32)
         bank = make_bank(shapes, padding, table.shape[-1], tile.filters)
@@ -276,14 +270,12 @@ class Forward:
         route: str,
         features: Tensor,
         windows: Tensor,
-        ids: Tensor | None,
-        table: Tensor,
-        static_table: Tensor | None,
-        weights: Sequence[Tensor],
+        inputs: Inputs,
         biases: Sequence[Tensor],
         lengths: Tensor | None,
     ) -> None:
         """Fill `features` and `windows`."""
+        ids, table, static_table, weights, _ = inputs
         bank, tile, shape = self._bank, self._tile, table.shape
         batch, length = shape[:2] if ids is None else ids.shape
         texts = (ids, lengths, batch, length, shape[0])

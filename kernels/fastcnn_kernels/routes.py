@@ -45,9 +45,10 @@ class Work(NamedTuple):
         """The price of a float32 product with a row for each token."""
         return tokens * (self.dim * multiply_add(4, self.tf32) + _MEMORY)
 
-    def forward(self, positions: int, tokens: int) -> dict[str, float]:
+    def forward(self, batch: int, length: int, tokens: int) -> dict[str, float]:
         """`tokens` is the table's rows, or 0 for a float input."""
         dim, taps, itemsize, tf32 = self
+        positions = batch * length
         # A tile of 128 by 128 loads one element for every 64 multiply-adds.
         prices = {DIRECT: positions * dim * (multiply_add(itemsize, tf32) + _CACHED / 64)}
         if self._can_project(tokens):

@@ -1,11 +1,16 @@
 """A batch of texts: the checks of its values, its windows, and the rows that they read."""
 
+from collections.abc import Sequence
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from fastcnn_kernels.runtime import INTERPRETED
 
+# What both passes read: ids (or None), the table (or float input), a second table (or None), each
+# width's weight, and each width's padding on the left and on the right.
+Inputs = tuple[Tensor | None, Tensor, Tensor | None, Sequence[Tensor], Sequence[int]]
 # The arguments that describe a batch: ids, lengths, batch size, length, and the table's rows.
 Texts = tuple[Tensor | None, Tensor | None, int, int, int]
 

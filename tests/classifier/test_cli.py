@@ -242,7 +242,7 @@ def test_demo(run, monkeypatch):
 
 def test_demo_fails_on_wrong_gradients(monkeypatch, capsys):
     backward = cpu.conv_pool_backward
-    monkeypatch.setattr(cpu, "conv_pool_backward", lambda *a: [2 * g for g in backward(*a)])
+    monkeypatch.setattr(cpu, "conv_pool_backward", lambda x, grad, *a: backward(x, 2 * grad, *a))
     batches = list(torch.randint(9, (2, 4, 8)))
     assert not comparison.compare((9, 4, 3), batches, torch.device("cpu"))
     assert "DO NOT AGREE" in capsys.readouterr().out

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import triton
 from triton.backends.compiler import GPUTarget
 
-from fastcnn.backends import gpu
 from fastcnn.backends import triton as backend
+from fastcnn.backends.support import gpu
 from tests.gpu import emulation
 
 

@@ -19,10 +19,10 @@ import torch
 import triton
 from fastcnn_kernels import routes, runtime
 
-from fastcnn.backends import gpu
 from fastcnn.backends import triton as backend
-from fastcnn.backends.adam import RowMarks, StepConstants
-from fastcnn.backends.interface import Network
+from fastcnn.backends.records import ConvInputs, LrnOptions, Network, Wanted
+from fastcnn.backends.support import gpu
+from fastcnn.backends.support.adam import AdamTables, RowMarks, StepConstants
 from tests.gpu.absent import pretend_gpu
 from tests.gpu.routes import taking
 
@@ -59,20 +59,20 @@ def conv_pool(
     biases, padding = [empty(filters, dtype=stored) for _ in widths], [0] * 2 * len(widths)
     ids = None if source == "floats" else sliced(*scale)
     table = empty(*(scale if ids is None else [1000]), dim, dtype=stored)
-    inputs = (ids, table, table if source == "two tables" else None, weights)
+    inputs = ConvInputs(ids, table, table if source == "two tables" else None, weights, padding)
     lengths = sliced(scale[0]) if masked else None
     with (
         taking(route, routes.DIRECT, routes.BY_POSITION),
         mock.patch.object(routes, "SCRATCH_BYTES", 1 << 40),
     ):
-        outputs = backend.conv_pool_forward(*inputs, biases, lengths, padding, computed)
+        outputs = backend.conv_pool_forward(inputs, biases, lengths, computed)
         if backward:
-            wanted = ("dense", [True] * len(widths), True)
-            backend.conv_pool_backward(*outputs, *inputs, padding, -1, *wanted)
+            wanted = Wanted("dense", -1, (True,) * len(widths), True)
+            backend.conv_pool_backward(inputs, *outputs, wanted)
 
 
 def exact_float32(scale):
-    with mock.patch.object(gpu, "allows_tf32", lambda: False):
+    with mock.patch.object(gpu, "convolutions_use_tf32", lambda: False):
         torch.use_deterministic_algorithms(True)
         conv_pool(BIG, FLOAT, FLOAT, scale)
         torch.use_deterministic_algorithms(False)
@@ -81,8 +81,8 @@ def exact_float32(scale):
 def lrn(dtype, channels_last, pool, scale, *, channels=256, size=9, beta=0.75):
     batch, length = scale[0], scale[1] + pool
     x = empty(batch, *((length, channels) if channels_last else (channels, length)), dtype=dtype)
-    options = (channels_last, pool, size, 1e-3, beta, 1.0)
-    backend.lrn_backward(backend.lrn_forward(x, *options), x, *options)
+    options = LrnOptions(channels_last, pool, size, 1e-3, beta, 1.0)
+    backend.lrn_backward(backend.lrn_forward(x, options), x, options)
 
 
 def frozen(model, dtype, budget, scale):
@@ -96,7 +96,8 @@ def frozen(model, dtype, budget, scale):
 def adam(width, scale):
     table, marks = empty(scale[1], width), RowMarks.create(scale[1], torch.device("meta"), 0)
     step = StepConstants(*[float(scale[0])] * len(StepConstants._fields))
-    backend.adam_rows(table, table, table, sliced(scale[0]), empty(scale[0], width), marks, step)
+    tables = AdamTables(table, table, table)
+    backend.adam_rows(tables, sliced(scale[0]), empty(scale[0], width), marks, step)
 
 
 def misaligned(scale):

@@ -14,7 +14,8 @@ import torch
 from filelock import FileLock
 
 from fastcnn import backends
-from fastcnn.backends import cuda, gpu, self_check
+from fastcnn.backends import cuda
+from fastcnn.backends.support import gpu, self_check
 
 ROOT = Path(__file__).parents[2]
 SOURCES, SHIM = ROOT / "csrc" / "cuda", Path(__file__).parent / "shim"

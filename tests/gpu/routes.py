@@ -5,7 +5,7 @@ from unittest import mock
 
 from fastcnn_kernels import routes
 
-from fastcnn.backends import gpu
+from fastcnn.backends.support import gpu
 
 ALL = (routes.SCATTER, routes.BY_POSITION, routes.BY_TOKEN, routes.PROJECTED)
 

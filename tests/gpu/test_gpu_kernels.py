@@ -12,7 +12,7 @@ import torch
 
 import fastcnn
 from fastcnn import backends, functional, reference
-from fastcnn.backends import gpu
+from fastcnn.backends.support import gpu
 from tests.ops.harness import assert_identical, make_case, small_integers
 from tests.ops.test_lrn import LAYOUTS, check
 

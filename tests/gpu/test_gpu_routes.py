@@ -7,7 +7,7 @@ from fastcnn_kernels import routes
 
 import fastcnn
 from fastcnn import functional, reference
-from fastcnn.backends import gpu, row_sums
+from fastcnn.backends.support import gpu, row_sums
 from fastcnn.ops.char_conv import look_up
 from tests.gpu.routes import ALL, taking
 from tests.ops.harness import assert_as_accurate, assert_identical, make_case, small_integers
@@ -147,7 +147,7 @@ def test_small_models_spread_over_all_multiprocessors(monkeypatch):
 def test_counted_work_chooses_the_route(batch, length, tokens, ordered, expected):
     work = routes.Work(dim=300, taps=2304, itemsize=4, tf32=True)
     backward = work.backward(batch, length, tokens, filters=True, inputs=True, ordered=ordered)
-    chosen = routes.cheapest(work.forward(batch * length, tokens)), routes.cheapest(backward)
+    chosen = routes.cheapest(work.forward(batch, length, tokens)), routes.cheapest(backward)
     assert chosen == expected
 
 

@@ -10,7 +10,8 @@ from fastcnn_kernels import routes
 
 import fastcnn
 from fastcnn import backends, functional, reference
-from fastcnn.backends import gpu, guarded, self_check
+from fastcnn.backends import guarded
+from fastcnn.backends.support import gpu, self_check
 from tests.conftest import GPU
 from tests.gpu import emulation
 from tests.gpu.routes import ALL, taking
@@ -198,7 +199,7 @@ def test_a_backend_asked_for_by_name_raises(monkeypatch):
 
 def test_nothing_is_checked_or_trusted_while_a_graph_is_captured(monkeypatch):
     with monkeypatch.context() as capturing:
-        capturing.setattr(self_check, "_is_capturing", lambda tensor: True)
+        capturing.setattr(self_check, "is_capturing", lambda tensor: True)
         capturing.setattr(self_check, "_Sample", None)
         capturing.setattr(runtime.Kernel, "__call__", None)
         with pytest.warns(RuntimeWarning, match="run the step once beforehand") as caught:

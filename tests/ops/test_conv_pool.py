@@ -213,10 +213,10 @@ def test_gradcheck(cpu_target, floats):
 
 def test_opcheck(target):
     case = make_case().to(target.device)
-    source, padding = (case.ids, case.table, None, case.weights), [0, 0, 1, 1]
-    forward = (target.backend, *source, case.biases, None, padding, torch.float32)
+    inputs = (case.ids, case.table, None, case.weights, [0, 0, 1, 1])
+    forward = (target.backend, case.biases, None, torch.float32, *inputs)
     windows = ops.forward_op(*forward)[1]
-    backward = (target.backend, case.grad, windows, *source, padding, 0, "dense", [True] * 2, True)
+    backward = (target.backend, case.grad, windows, "dense", 0, [True] * 2, True, *inputs)
     assert set(torch.library.opcheck(ops.forward_op, forward).values()) == {"SUCCESS"}
     assert set(torch.library.opcheck(ops.backward_op, backward).values()) == {"SUCCESS"}
 

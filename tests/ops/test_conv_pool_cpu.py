@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from fastcnn import functional, reference
-from fastcnn.backends import pages
+from fastcnn.backends.support import pages
 from tests.ops.harness import assert_as_accurate, assert_exact, assert_identical, make_case
 
 

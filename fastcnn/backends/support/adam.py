@@ -9,10 +9,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastcnn.backends.row_sums import sum_repeats
+from fastcnn.backends.support.row_sums import sum_repeats
 
 ROWS_PER_PEAK = 32  # as in csrc/cpu/adam.cpp
 NO_SLOT = -1
+
+
+class AdamTables(NamedTuple):
+    """Float32 [V, D], changed in place. Only rows with a gradient get new moments."""
+
+    weights: Tensor
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
 
 
 class RowMarks(NamedTuple):
@@ -64,19 +72,13 @@ def decays(stamps: Tensor, clock1: float, clock2: float) -> tuple[Tensor, Tensor
 
 
 def adam_rows(
-    table: Tensor,
-    exp_avg: Tensor,
-    exp_avg_sq: Tensor,
-    rows: Tensor,
-    values: Tensor,
-    marks: RowMarks,
-    step: StepConstants,
+    tables: AdamTables, rows: Tensor, values: Tensor, marks: RowMarks, step: StepConstants
 ) -> None:
     """Take one Adam step, in place, on the rows that have a gradient or are still moving.
 
-    table, exp_avg, exp_avg_sq: float32 [V, D]. Only rows with a gradient get new moments.
     rows, values: the gradient, int64 [n] with any order and repeats, and float32 [n, D].
     """
+    table, exp_avg, exp_avg_sq = tables
     sums = sum_repeats(rows, values, marks.slots)
     due = ((marks.levels >= step.due_level) | (marks.slots != NO_SLOT)).nonzero()[:, 0]
     decay1, decay2 = decays(marks.stamps[due], step.clock1, step.clock2)

@@ -12,14 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastcnn.arguments.checks import is_capturing
 from fastcnn.backends import plain
-from fastcnn.backends.adam import RowMarks, StepConstants
-from fastcnn.backends.interface import Network
+from fastcnn.backends.interface import network_logits
+from fastcnn.backends.records import ConvInputs, Gradients, LrnOptions, Network, Wanted
+from fastcnn.backends.support.adam import AdamTables, RowMarks, StepConstants
 
 BATCH, LENGTH, TOKENS = 19, 37, 211  # several tiles of each, and a partial one
 _EXACT_UP_TO = 256  # the whole numbers that bfloat16 holds
 _SLACK = 0.01  # a wrong sum is off by at least 1
-_plain: Any = plain  # for calls with unpacked arguments, which mypy cannot count
 
 
 class WrongResult(RuntimeError):
@@ -57,31 +58,32 @@ class _Sample:
     def lengths(self) -> Tensor:
         return self.integers(0, LENGTH, BATCH)
 
-    def model(
-        self, ids: Tensor | None, table: Tensor, static: Tensor | None, weights: Sequence[Tensor]
-    ) -> list[Any]:
-        """The ids, the table or float input, the second table and the weights."""
-        shape = (BATCH, LENGTH, table.shape[2]) if ids is None else (TOKENS, table.shape[1])
-        tables = [None if real is None else self.values(*shape) for real in (table, static)]
-        filters = [self.values(*weight.shape) for weight in weights]
-        return [None if ids is None else self.ids(), *tables, filters]
+    def inputs(self, real: ConvInputs) -> ConvInputs:
+        dim = real.table.shape[-1]
+        shape = (BATCH, LENGTH, dim) if real.ids is None else (TOKENS, dim)
+        return ConvInputs(
+            table=self.values(*shape),
+            static_table=None if real.static_table is None else self.values(*shape),
+            weights=[self.values(*weight.shape) for weight in real.weights],
+            ids=None if real.ids is None else self.ids(),
+            padding=real.padding,
+        )
 
 
 def _placed(sample: Any, real: Any) -> Any:
-    """A copy with the real tensor's device, dtype and alignment. Lists are placed one by one."""
-    if not isinstance(sample, Tensor):
-        return sample and [_placed(*pair) for pair in zip(sample, real, strict=True)]
-    offset = real.data_ptr() % 16 // real.itemsize
-    return real.new_empty(offset + sample.numel())[offset:].view(sample.shape).copy_(sample)
-
-
-def _is_capturing(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+    """A copy with the real tensors' devices, dtypes and alignments, however they are nested."""
+    if isinstance(sample, Tensor):
+        offset = real.data_ptr() % 16 // real.itemsize
+        return real.new_empty(offset + sample.numel())[offset:].view(sample.shape).copy_(sample)
+    if not isinstance(sample, (list, tuple)):
+        return sample
+    parts = [_placed(*pair) for pair in zip(sample, real, strict=True)]
+    return type(sample)(*parts) if isinstance(sample, (ConvInputs, AdamTables)) else parts
 
 
 @contextmanager
 def _checking(tensor: Tensor) -> Iterator[_Sample]:
-    if _is_capturing(tensor):
+    if is_capturing(tensor):
         raise CannotCheck(
             "a kernel's first use cannot be captured in a CUDA graph; run the step once beforehand"
         )
@@ -117,65 +119,63 @@ def _allowed_to_wait(tensor: Tensor) -> Iterator[None]:
 
 
 def forward(
-    run: Callable[..., Sequence[Tensor]],
-    ids: Tensor | None,
-    table: Tensor,
-    static_table: Tensor | None,
-    weights: Sequence[Tensor],
+    run: Callable[[ConvInputs, Sequence[Tensor], Tensor | None], Sequence[Tensor]],
+    inputs: ConvInputs,
     biases: Sequence[Tensor],
     lengths: Tensor | None,
-    padding: Sequence[int],
 ) -> None:
-    with _checking(table) as sample:
-        inputs = sample.model(ids, table, static_table, weights)
-        inputs.append([sample.values(*bias.shape) for bias in biases])
-        inputs.append(None if lengths is None else sample.lengths())
-        actual = run(*_placed(inputs, [ids, table, static_table, weights, biases, lengths]))
-        expected = _plain.conv_pool_forward(*inputs, padding, torch.float64)
+    with _checking(inputs.table) as sample:
+        drawn = (
+            sample.inputs(inputs),
+            [sample.values(*bias.shape) for bias in biases],
+            None if lengths is None else sample.lengths(),
+        )
+        actual = run(*_placed(drawn, (inputs, biases, lengths)))
+        expected = plain.conv_pool_forward(*drawn, torch.float64)
         _compare("its TextCNN forward pass", actual, expected)
 
 
 def backward(
-    run: Callable[..., list[Tensor]],
+    run: Callable[[ConvInputs, Tensor, Tensor, Wanted], Gradients],
+    inputs: ConvInputs,
     grad: Tensor,
     windows: Tensor,
-    ids: Tensor | None,
-    table: Tensor,
-    static_table: Tensor | None,
-    weights: Sequence[Tensor],
-    padding: Sequence[int],
-    wanted: tuple[str, Sequence[bool], bool],
+    wanted: Wanted,
 ) -> None:
-    with _checking(table) as sample:
-        model = sample.model(ids, table, static_table, weights)
-        _, winners = _plain.conv_pool_forward(*model, [], None, padding, torch.float64)
-        inputs = [sample.thinned(*winners.shape), winners, *model]
-        padding_idx = -1 if ids is None else 0
-        real = [grad, windows, ids, table, static_table, weights]
-        actual = run(*_placed(inputs, real), padding_idx)
-        expected = _plain.conv_pool_backward(*inputs, padding, padding_idx, *wanted)
-        _compare("its TextCNN backward pass", actual, expected)
+    with _checking(grad) as sample:
+        model = sample.inputs(inputs)
+        _, winners = plain.conv_pool_forward(model, [], None, torch.float64)
+        wanted = wanted._replace(padding_idx=-1 if inputs.ids is None else 0)
+        flowing = sample.thinned(*winners.shape)
+        actual = run(
+            _placed(model, inputs), _placed(flowing, grad), _placed(winners, windows), wanted
+        )
+        expected = plain.conv_pool_backward(model, flowing, winners, wanted)
+        _compare("its TextCNN backward pass", _computed(actual), _computed(expected))
+
+
+def _computed(grads: Gradients) -> list[Tensor]:
+    parts = (grads.rows, grads.table, *grads.weights, grads.biases)
+    return [part for part in parts if part is not None]
 
 
 def lrn(
-    run: Callable[..., Tensor],
+    run: Callable[[Tensor | None, Tensor, LrnOptions], Tensor],
     grad: Tensor | None,
     x: Tensor,
-    channels_last: bool,
-    pool: int,
-    size: int,
-    beta: float,
+    options: LrnOptions,
 ) -> None:
+    channels_last, pool, size, _, beta, _ = options
     with _checking(x) as sample:
         length = max(LENGTH, 2 * pool) + pool // 2
         shape = (2, length, x.shape[2]) if channels_last else (2, x.shape[1], length)
         # At the usual alpha, a kernel that did nothing would pass. Only beta 0.75 has its own code.
-        constants = (0.3 * size, 0.75 if beta == 0.75 else 0.6, 1.0)
+        options = options._replace(alpha=0.3 * size, beta=0.75 if beta == 0.75 else 0.6, k=1.0)
         source = sample.integers(-4, 4, *shape).double()
         output_shape = (2, length // max(pool, 1), shape[2]) if channels_last else shape
-        inputs = [None if grad is None else sample.values(*output_shape), source]
-        actual = run(*_placed(inputs, [grad, x]), *constants)
-        expected = plain.lrn(inputs[0], source, channels_last, pool, size, *constants)
+        flowing = None if grad is None else sample.values(*output_shape)
+        actual = run(_placed(flowing, grad), _placed(source, x), options)
+        expected = plain.lrn(flowing, source, options)
         _compare("its LRN", [actual], [expected], max(2 * torch.finfo(x.dtype).eps, 1e-4))
 
 
@@ -198,19 +198,19 @@ def frozen(
         chosen = torch.arange(0, TOKENS, 1 if whole else 3, device=like.device)
         serve = tabulate(network.to(like.device, like.dtype), chosen)
         actual = serve(ids.to(like.device), None if lengths is None else lengths.to(like.device))
-        _compare("its frozen model", [actual], [network.logits(plain, ids, lengths)])
+        _compare("its frozen model", [actual], [network_logits(plain, network, ids, lengths)])
 
 
-def adam(run: Callable[..., None], tables: Sequence[Tensor]) -> None:
-    """Two steps, so that some rows move without a gradient. `tables` are weights and moments."""
-    with _checking(tables[0]) as sample:
-        device, shape = tables[0].device, (BATCH, tables[0].shape[1])
-        expected = [sample.values(*shape).abs().float() + offset for offset in (1, 0, 1)]
+def adam(run: Callable[..., None], tables: AdamTables) -> None:
+    """Two steps, so that some rows move without a gradient."""
+    with _checking(tables.weights) as sample:
+        device, shape = tables.weights.device, (BATCH, tables.weights.shape[1])
+        expected = AdamTables(*(sample.values(*shape).abs().float() + i for i in (1, 0, 1)))
         actual = _placed(expected, tables)
         marks = [RowMarks.create(BATCH, place, 0) for place in (device, torch.device("cpu"))]
         for count in (1.0, 2.0):
             step = StepConstants(0.5, 0.25, 1e-8, 0.5, 1.0, count, -count, -count / 4, count, -99.0)
             rows, values = sample.integers(0, BATCH - 1, BATCH), sample.values(*shape).float()
-            run(*actual, rows.to(device), values.to(device), marks[0], step)
-            plain.adam_rows(expected[0], expected[1], expected[2], rows, values, marks[1], step)
+            run(actual, rows.to(device), values.to(device), marks[0], step)
+            plain.adam_rows(expected, rows, values, marks[1], step)
         _compare("its Adam step", actual, expected, 1e-4)

@@ -1,0 +1,83 @@
+"""Every private name of PyTorch's that fastcnn uses, so that a rename there is one change here.
+
+Each is looked up when it is called, never on import.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the second that importing Dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def never_compiled(function: Function) -> Function:
+    """`torch.compiler.disable`, without importing Dynamo until the function is called."""
+    return getattr(torch, "_disable_dynamo", torch.compiler.disable)(function)
+
+
+def under_torch_func() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def under_forward_ad() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def under_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def convolutions_use_tf32() -> bool:
+    """`torch.backends.cudnn.conv.fp32_precision`, without that attribute's slow look-up."""
+    return torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32"
+
+
+def current_stream_handle(device: int) -> int:
+    """`torch.cuda.current_stream(device).cuda_stream`, without building a Stream."""
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+def has_hooks(layer: nn.Module) -> bool:
+    """Whether calling `layer` would run any hook, its own or a global one."""
+    return bool(
+        layer._forward_hooks
+        or layer._forward_pre_hooks
+        or layer._backward_hooks
+        or layer._backward_pre_hooks
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+
+
+def weight_and_bias(layer: Any) -> tuple[Tensor, Tensor | None]:
+    """Faster than the attributes, which only a parametrized layer needs."""
+    own = layer._parameters
+    if "weight" in own and "bias" in own:
+        return own["weight"], own["bias"]
+    return layer.weight, layer.bias
+
+
+def edit_count(tensor: Tensor) -> int:
+    """How often `tensor` has been changed in place."""
+    return tensor._version
+
+
+def sparse_rows(rows: Tensor, values: Tensor, shape: Sequence[int], **options: bool) -> Tensor:
+    """A table's sparse gradient, unchecked. `sparse_coo_tensor` warns of that even when told to."""
+    return torch.ops.aten._sparse_coo_tensor_unsafe.default(rows[None], values, shape, **options)
+
+
+def rows_and_values(sparse: Tensor) -> tuple[Tensor, Tensor]:
+    """What a sparse gradient stores, repeats included. The public methods would sum those first."""
+    return sparse._indices()[0], sparse._values()
