@@ -39,11 +39,18 @@ target_compile_definitions(stable_torch INTERFACE TORCH_TARGET_VERSION=0x020a000
 target_link_directories(stable_torch INTERFACE ${TORCH_FOLDER}/lib)
 target_link_libraries(stable_torch INTERFACE torch_cpu c10)
 
-file(GLOB_RECURSE CPU_SOURCES CONFIGURE_DEPENDS csrc/cpu/*.cpp)
-add_library(_cpu MODULE ${CPU_SOURCES})
+find_package(Threads REQUIRED)
+file(GLOB_RECURSE CORE_SOURCES CONFIGURE_DEPENDS csrc/core/*.cpp)
+add_library(core STATIC ${CORE_SOURCES})
+set_target_properties(core PROPERTIES POSITION_INDEPENDENT_CODE ON)
+target_include_directories(core PUBLIC csrc)
+target_compile_options(core PRIVATE -ffp-contract=fast -fno-math-errno -Wno-psabi)
+target_link_libraries(core PUBLIC Threads::Threads)
+
+file(GLOB TORCH_SOURCES CONFIGURE_DEPENDS csrc/torch/*.cpp)
+add_library(_cpu MODULE ${TORCH_SOURCES})
 set_target_properties(_cpu PROPERTIES PREFIX "" SUFFIX ".abi3.so")
-target_compile_options(_cpu PRIVATE -ffp-contract=fast -fno-math-errno -Wno-psabi)
-target_link_libraries(_cpu PRIVATE stable_torch)
+target_link_libraries(_cpu PRIVATE core stable_torch)
 
 file(GLOB TEXT_SOURCES CONFIGURE_DEPENDS csrc/text/*.cpp)
 Python_add_library(_text MODULE WITH_SOABI ${TEXT_SOURCES})

@@ -1,0 +1,27 @@
+// What a binding hands to every kernel of the core.
+//
+// The core knows neither torch nor Python. It reads and writes contiguous arrays that the caller
+// owns, trusts their shapes, and reports bad values by throwing standard exceptions.
+#pragma once
+
+#include "core/simd/kernels.h"
+#include "core/threads.h"
+
+namespace fastcnn {
+
+struct Context {
+  Level level;
+  Threads threads;
+
+  // The vectorised routines that compute in float or double.
+  template <class T>
+  const Kernels<T>& kernels() const {
+    if constexpr (std::is_same_v<T, float>) {
+      return kernels_at(level).f32;
+    } else {
+      return kernels_at(level).f64;
+    }
+  }
+};
+
+}  // namespace fastcnn

@@ -1,0 +1,189 @@
+// Forward: score a chunk's windows under a block of filters, by one of routes.h, and pool them.
+#include "core/conv_pool/forward.h"
+
+#include "core/conv_pool/routes.h"
+
+namespace fastcnn {
+namespace {
+
+// A longer chunk repeats more tokens, but its projections leave the cache. Short rows are cheaper
+// to project again than to fetch, and a float input repeats nothing.
+int64_t positions_per_chunk(const Texts& texts) {
+  return texts.ids ? std::clamp<int64_t>(16 * texts.dim * texts.dim, 1 << 11, 1 << 16) : 1 << 11;
+}
+
+// The most filters whose projections stay in the L2 cache, unless that leaves the product too
+// narrow to be efficient, or the threads too few tasks.
+int64_t block_size(int64_t width, int64_t bytes_per_tap, int64_t features, int64_t threads) {
+  int64_t size = kLargestBlock;
+  while (size > 16 && size * width > 64 && size * width * bytes_per_tap > kCachedBytes) size /= 2;
+  while (size > 16 && threads > 1 && features < 3 * threads * size) size /= 2;
+  return size;
+}
+
+template <class T>
+struct Gathered {
+  Chunk chunk;
+  Rows<T> rows;
+  std::vector<const T*> by_position;  // unless every layer is projected
+  QuantizedRows quantized;
+};
+
+// One task: a block of filters over a chunk.
+template <class T>
+struct Pooler {
+  const Kernels<T>& kernels;
+  const Gathered<T>& gathered;
+  int64_t dim;
+  T* features;
+  int32_t* windows;
+  int64_t stride;
+
+  void project(const Filters<T>& block) const {
+    const int64_t count = gathered.chunk.ids.size(), columns = block.columns(kernels.lanes);
+    const Scratch memory((dim + count) * columns * sizeof(T) + kOverread);
+    T *panel = memory.as<T>(), *projected = panel + dim * columns;
+    kernels.pack(block.weights, block.count, block.width, dim, block.conv1d, panel, columns);
+    kernels.project(gathered.rows.pointers.data(), count, dim, panel, columns, columns, projected);
+    pool(gathered.chunk, block, projected, count, columns);
+  }
+
+  // Scores the windows themselves, and pools them as tokens under filters of width 1.
+  void score(Filters<T> block, bool copy) const {
+    const Chunk& chunk = gathered.chunk;
+    const int64_t count = chunk.count_windows(block);
+    Chunk scored;
+    scored.first_text = chunk.first_text;
+    scored.slots.resize(count + kLookahead), scored.origin.resize(count);
+    std::vector<const T* const*> starts(count);
+    for (int64_t text = 0, i = 0; i < count; ++text) {
+      scored.starts.push_back(i);
+      scored.sizes.push_back(block.windows(chunk.sizes[text]));
+      for (int64_t t = chunk.starts[text] - block.left, end = i + scored.sizes.back(); i < end;) {
+        scored.slots[i] = i;
+        scored.origin[i] = chunk.origin[t] + block.left;
+        starts[i++] = gathered.by_position.data() + t++;
+      }
+    }
+    const Scratch scores(count * block.count * sizeof(T) + kOverread);
+    for (int64_t i = 0; i < count; i += kWindowGroup) {
+      score_group(block, copy, starts.data() + i, std::min(kWindowGroup, count - i),
+                  scores.as<T>() + i * block.count);
+    }
+    block.width = 1, block.left = block.right = 0;
+    pool(scored, block, scores.as<T>(), count, block.count);
+  }
+
+  void screen(const Screen& routines, const Filters<float>& block) const {
+    if (!screen_block(routines, gathered.chunk, gathered.by_position.data(), gathered.quantized,
+                      block, dim, features, windows, stride)) {
+      score(block, false);
+    }
+  }
+
+ private:
+  static constexpr int64_t kWindowGroup = 48;  // stay in cache while every filter passes over them
+
+  void score_group(const Filters<T>& block, bool copy, const T* const* const* starts, int64_t count,
+                   T* scores) const {
+    const int64_t width = block.width, span = width * dim;
+    if (!copy) {
+      return kernels.score(
+          {starts, block.weights, count, block.count, width, dim, scores, block.count});
+    }
+    const Scratch memory(count * span * sizeof(T));
+    const int64_t tap_step = block.conv1d ? 1 : dim, step = block.conv1d ? width : 1;
+    const T* copies[kWindowGroup];
+    const T* const* copy_starts[kWindowGroup];
+    for (int64_t i = 0; i < count; ++i) {
+      T* window = memory.as<T>() + i * span;
+      copies[i] = window, copy_starts[i] = copies + i;
+      for (int64_t tap = 0; tap < width; ++tap, window += tap_step) {
+        const T* row = starts[i][tap];
+        for (int64_t d = 0; d < dim; ++d) window[d * step] = row[d];
+      }
+    }
+    kernels.score({copy_starts, block.weights, count, block.count, 1, span, scores, block.count});
+  }
+
+  // The block's projections are `count` consecutive rows.
+  void pool(const Chunk& chunk, const Filters<T>& block, const T* rows, int64_t count,
+            int64_t columns) const {
+    const Scratch pointers(count * sizeof(void*));
+    const void** projections = pointers.as<const void*>();
+    for (int64_t slot = 0; slot < count; ++slot) projections[slot] = rows + slot * columns;
+    T bias[kLargestBlock] = {};
+    if (block.bias) std::copy_n(block.bias, block.count, bias);
+    const bool cold = count * columns * sizeof(T) > kCachedBytes;
+    chunk.pool(kernels, block, bias, projections, Storage::native, cold, features, windows, stride);
+  }
+};
+
+}  // namespace
+
+template <class T>
+void conv_pool_forward(const Context& context, const Texts& texts, std::vector<Filters<T>> layers,
+                       T* features, int32_t* windows) {
+  if (texts.batch == 0) return;
+  const Kernels<T>& kernels = context.kernels<T>();
+  const Screen* screen = std::is_same_v<T, float> ? screen_at(context.level) : nullptr;
+  const int64_t stride = count_features(layers), taps = count_taps(layers), dim = texts.dim;
+  const int64_t chunks = count_chunks(texts, layers, positions_per_chunk(texts));
+  const std::pair<int64_t, int64_t> sampled = fullest_chunk(texts, chunks);
+  Chunk sample(texts, sampled.first, sampled.second, layers);
+  std::vector<Route> routes;
+  std::vector<Scratch> transposed(layers.size());
+  for (auto& layer : layers) {
+    const Route route =
+        routes.emplace_back(choose_route(layer, sample, dim, kernels.lanes, screen));
+    if (route == Route::direct || route == Route::screened)
+      make_tap_major(context, layer, dim, transposed[layer.layer]);
+  }
+  const auto taking = [&](Route route) { return std::count(routes.begin(), routes.end(), route); };
+
+  const double vectors = double(taps) / kernels.lanes + layers.size();
+  const Threads threads =
+      context.threads.for_work((texts.batch * texts.length + 8) * vectors * (dim + 8));
+  const auto blocks = split(layers, dim, [&](const Filters<T>& layer) {
+    const Route route = routes[layer.layer];
+    const int64_t rows = route == Route::direct || route == Route::copied ? 0 : sample.ids.size();
+    return block_size(layer.width, (rows + dim) * sizeof(T), stride, threads.count());
+  });
+
+  run_chunks(
+      texts, chunks, blocks.size(), threads,
+      [&](int64_t begin, int64_t end) {
+        Gathered<T> gathered;
+        Chunk& chunk = gathered.chunk;
+        chunk =
+            std::pair(begin, end) == sampled ? std::move(sample) : Chunk(texts, begin, end, layers);
+        gathered.rows = Rows<T>(context, texts, chunk.ids);
+        if (taking(Route::projected) < std::ptrdiff_t(layers.size())) {
+          gathered.by_position.resize(chunk.slots.size());
+          std::transform(chunk.slots.begin(), chunk.slots.end(), gathered.by_position.begin(),
+                         [&](int32_t slot) { return gathered.rows.pointers[slot]; });
+        }
+        if constexpr (std::is_same_v<T, float>) {
+          if (taking(Route::screened)) {
+            gathered.quantized =
+                QuantizedRows(context.threads, *screen, gathered.rows.pointers, dim);
+          }
+        }
+        return gathered;
+      },
+      [&](const Gathered<T>& gathered, int64_t task) {
+        const Filters<T>& block = blocks[task];
+        const Pooler<T> pooler{kernels, gathered, dim, features, windows, stride};
+        const Route route = routes[block.layer];
+        if (route == Route::projected) return pooler.project(block);
+        if (route != Route::screened) return pooler.score(block, route == Route::copied);
+        if constexpr (std::is_same_v<T, float>) pooler.screen(*screen, block);
+      });
+}
+
+template void conv_pool_forward(const Context&, const Texts&, std::vector<Filters<float>>, float*,
+                                int32_t*);
+template void conv_pool_forward(const Context&, const Texts&, std::vector<Filters<double>>, double*,
+                                int32_t*);
+
+}  // namespace fastcnn

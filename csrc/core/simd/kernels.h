@@ -1,0 +1,173 @@
+// The vectorised leaf routines. simd/ compiles them once for each instruction set.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+#include <utility>
+
+#include "core/simd/half.h"
+
+namespace fastcnn {
+
+// How numbers are stored: as the type computed in, or in 16 bits beside float.
+enum class Storage { native, bfloat16, float16 };
+
+template <class T>
+constexpr int64_t item_size(Storage storage) {
+  return storage == Storage::native ? sizeof(T) : 2;
+}
+
+// Kernels may read, and ignore, this many bytes past the end of a projection or a bias.
+constexpr int64_t kOverread = 64;
+
+// What a task may expect to stay in its core's L2 cache.
+constexpr int64_t kCachedBytes = 768 << 10;
+
+// Pooling prefetches up to this many positions ahead, so as many slots must follow the last text.
+constexpr int64_t kLookahead = 32;
+
+// Max-pooling of one block of filters over some texts. A slot's projection holds, for each tap of
+// the filters in turn, `filters` scores.
+template <class T>
+struct PoolJob {
+  const void* const* projections;  // by slot
+  Storage storage;
+  bool cold;              // they are not all in the L2 cache
+  const int32_t* slots;   // the texts, one after another
+  const int32_t* origin;  // beside `slots`: where in its text a window starting here lies
+  const int64_t* starts;  // by text: the index of its position 0 in `slots`
+  const int32_t* sizes;   // by text: how many positions it has there
+  int64_t texts, filters, width, left, right;
+  const T* bias;
+  T* features;
+  int32_t* windows;  // may be null
+  int64_t output_stride;
+};
+
+template <class T>
+struct Term {
+  uintptr_t address;  // an integer, since it may lie outside the array until an offset is added
+  T scale;
+
+  Term() = default;
+  // The row begins at the offset `start`.
+  Term(const T* row, T scale, int64_t start = 0)
+      : address(reinterpret_cast<uintptr_t>(row) - start * sizeof(T)), scale(scale) {}
+};
+
+// The scores [count, pitch] of windows, each `width` row pointers, under filters [filters, width,
+// dim]. The windows lie in order in one array of rows. `dim` is at least the number of lanes.
+template <class T>
+struct ScoreJob {
+  const T* const* const* windows;
+  const T* weights;
+  int64_t count, filters, width, dim;
+  T* scores;
+  int64_t pitch;
+};
+
+// `rows` runs of `count` values, `pitch` apart in the tensors and `scratch_pitch` apart in the
+// scratch arrays, where the next channel is `shift` further on and zeros surround the channels.
+template <class T>
+struct LrnJob {
+  int64_t rows, count, pitch, scratch_pitch, shift, before, after;
+  T alpha, beta, k;  // alpha is already divided by the window's size
+  T *squares, *shares, *direct;
+};
+
+// One row of a table and of its two moments. `grad` is null if the row is idle.
+struct AdamRow {
+  int64_t width;
+  float gain1, gain2, eps, step_size, root_scale, decay1, decay2;
+  float *weights, *mean, *square;
+  const float* grad;
+};
+
+struct AdamMotion {
+  float speed_squared;    // of the largest update / step_size
+  float weights_squared;  // summed
+};
+
+template <class T>
+struct Kernels {
+  int64_t lanes;
+  // [count, rows, columns] to [count, columns, rows].
+  void (*transpose)(const T* from, int64_t count, int64_t rows, int64_t columns, T* to);
+  // Filters [F, width, dim], or [F, dim, width] if `conv1d`, to a panel [dim, columns].
+  void (*pack)(const T* weights, int64_t filters, int64_t width, int64_t dim, bool conv1d, T* panel,
+               int64_t columns);
+  // out[r] = rows[r] x `columns` columns, a multiple of `lanes`, of a panel that is `pitch` wide.
+  void (*project)(const T* const* rows, int64_t count, int64_t dim, const T* panel, int64_t pitch,
+                  int64_t columns, T* out);
+  void (*pool)(const PoolJob<T>& job);
+  void (*score)(const ScoreJob<T>& job);
+  // Adds the scaled rows, each read from `offset` on, to `out`, which counts as zero if `fresh`.
+  void (*add_terms)(const Term<T>* terms, int64_t count, int64_t offset, int64_t dim, bool fresh,
+                    T* out);
+  void (*widen)(const void* from, Storage storage, int64_t count, T* to);
+  void (*narrow)(const T* from, int64_t count, Storage storage, void* to);
+  void (*lrn_forward)(const LrnJob<T>& job, const T* x, T* y);
+  void (*lrn_backward)(const LrnJob<T>& job, const T* x, const T* grad, T* grad_x);
+  // x is [rows, pool, channels].
+  void (*relu_pool)(const T* x, int64_t rows, int64_t pool, int64_t channels, T* pooled);
+  void (*relu_pool_backward)(const T* x, const T* pooled, const T* grad, int64_t rows, int64_t pool,
+                             int64_t channels, T* grad_x);
+};
+
+struct Candidate {
+  int32_t window, filter;
+  float score;
+};
+
+// One text's approximate scores for a block of filters, each within `error` of the truth.
+struct ShortlistJob {
+  const int32_t* projections;  // [slots, columns]
+  const float* scales;         // by slot
+  const int32_t* slots;
+  int64_t windows, filters, width, columns;
+  const float* floors;  // by filter: no score up to this matters
+  float error;
+  float* scores;  // scratch, [windows, lanes]
+  Candidate* candidates;
+  int64_t capacity;
+};
+
+// The routines of screening.h. An int32 input holds two int16.
+struct Screen {
+  int64_t lanes;
+  // Also prefetches `dim` values at `upcoming`.
+  float (*squared_length)(const float* row, int64_t dim, const float* upcoming);
+  void (*quantize)(const float* row, int64_t dim, float factor, int32_t* pairs);  // dim >= 32
+  decltype(Kernels<int32_t>::pack) pack;
+  decltype(Kernels<int32_t>::project) project;
+  // Lists the windows that may be a filter's best. Returns their number, or -1 if over capacity.
+  int64_t (*shortlist)(const ShortlistJob& job);
+  // As `Kernels::score`, bit for bit. `rows` is by position.
+  void (*score)(const float* const* rows, const float* weights, int64_t width, int64_t dim,
+                Candidate* candidates, int64_t count);
+};
+
+struct LevelKernels {
+  const Screen* screen;
+  Kernels<float> f32;
+  Kernels<double> f64;
+  AdamMotion (*adam_row)(const AdamRow& row);
+};
+
+// An instruction set. The portable one is SSE2 or NEON.
+enum class Level { portable, avx2, avx512 };
+
+// The fastest that this processor has.
+Level best_level();
+
+// Throws if this processor lacks the level.
+const LevelKernels& kernels_at(Level level);
+
+// Null where int16 products are no faster than float32 ones.
+const Screen* screen_at(Level level);
+
+}  // namespace fastcnn

@@ -1,0 +1,79 @@
+// The vectorised steps of screening (see conv_pool/screening.h).
+
+// One bit for each lane that is at least its threshold.
+FASTCNN_INLINE uint32_t at_least(Vec<float> value, Vec<float> threshold) {
+#if FASTCNN_VECTOR_BYTES == 64
+  return _mm512_cmp_ps_mask(value, threshold, _CMP_GE_OQ);
+#elif FASTCNN_VECTOR_BYTES == 32
+  return _mm256_movemask_ps((__m256)(value >= threshold));
+#else
+  return _mm_movemask_ps((__m128)(value >= threshold));
+#endif
+}
+
+inline float squared_length(const float* row, int64_t dim, const float* upcoming) {
+  constexpr int lanes = kLanes<float>;
+  Vec<float> even = {}, odd = {};
+  int64_t i = 0;
+  for (; i + 2 * lanes <= dim; i += 2 * lanes) {
+    prefetch<2 * FASTCNN_VECTOR_BYTES>(upcoming + i);
+    even += load(row + i) * load(row + i);
+    odd += load(row + i + lanes) * load(row + i + lanes);
+  }
+  prefetch<1>(upcoming + dim - 1);
+  Vec<float, 4> quarter = {};
+  for (; i + 4 <= dim; i += 4) quarter += load<float, 4>(row + i) * load<float, 4>(row + i);
+  float sum = total<float>(even + odd) + total<float, 4>(quarter);
+  for (; i < dim; ++i) sum += row[i] * row[i];
+  return sum;
+}
+
+// Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
+template <int N>
+FASTCNN_INLINE Vec<int32_t, N> round_to_int16(const float* from, float factor) {
+  return (Vec<int32_t, N>)(load<float, N>(from) * factor + 0x1.8p23f) & 0xFFFF;
+}
+
+inline void quantize(const float* row, int64_t dim, float factor, int32_t* pairs) {
+  constexpr int lanes = kLanes<float>;
+  const int64_t whole = dim / 2;
+  for (int64_t step = 0; step < whole; step += lanes) {
+    const int64_t i = std::min<int64_t>(step, whole - lanes);
+    const auto high = (Vec<uint32_t>)round_to_int16<lanes>(row + whole + i, factor) << 16;
+    store(pairs + i, round_to_int16<lanes>(row + i, factor) | (Vec<int32_t>)high);
+  }
+  if (dim % 2) store(pairs + whole, round_to_int16<1>(row + dim - 1, factor));
+}
+
+inline int64_t shortlist(const ShortlistJob& job) {
+  constexpr int lanes = kLanes<float>;
+  int64_t found = 0;
+  for (int64_t filter = 0; filter < job.filters; filter += lanes) {
+    Vec<float> best = splat(-std::numeric_limits<float>::infinity());
+    for (int64_t t = 0; t < job.windows; ++t) {
+      Vec<float> score = {};
+      const int32_t* upcoming =
+          job.projections + job.slots[t + kLookahead / 4] * job.columns + filter;
+      for (int64_t tap = 0; tap < job.width; ++tap) {
+        prefetch<1>(upcoming + tap * job.filters);
+        const int64_t slot = job.slots[t + tap];
+        const int32_t* row = job.projections + slot * job.columns + tap * job.filters + filter;
+        score += __builtin_convertvector(load(row), Vec<float>) * job.scales[slot];
+      }
+      store(job.scores + t * lanes, score);
+      best = score > best ? score : best;
+    }
+    const int64_t live = std::min<int64_t>(lanes, job.filters - filter);
+    const uint32_t dead = at_least(load(job.floors + filter), best + job.error);
+    const uint32_t wanted = ((1u << live) - 1) & ~dead;
+    const Vec<float> threshold = best - 2 * job.error;
+    for (int64_t t = 0; t < job.windows; ++t) {
+      uint32_t close = at_least(load(job.scores + t * lanes), threshold) & wanted;
+      for (; close; close &= close - 1) {
+        if (found == job.capacity) return -1;
+        job.candidates[found++] = {int32_t(t), int32_t(filter + __builtin_ctz(close)), 0};
+      }
+    }
+  }
+  return found;
+}

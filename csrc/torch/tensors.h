@@ -1,0 +1,63 @@
+// Between torch's tensors and plain pointers. Shapes, dtypes and contiguity are checked in Python.
+#pragma once
+
+#include <torch/csrc/stable/ops.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <optional>
+#include <vector>
+
+#include "core/context.h"
+#include "core/memory.h"
+
+namespace fastcnn::ops {
+
+using torch::headeronly::ScalarType;
+using torch::stable::Tensor;
+using Sizes = torch::headeronly::IntHeaderOnlyArrayRef;
+
+// Every operator's first argument is the instruction set. `torch.set_num_threads` gives the rest.
+inline Context context_at(int64_t level) {
+  return {static_cast<Level>(level), Threads(torch::stable::get_num_threads())};
+}
+
+// Calls `run` with a zero of the type that a tensor is computed in: double or float.
+template <class Run>
+auto with_compute_type(const Tensor& tensor, const Run& run) {
+  return tensor.scalar_type() == ScalarType::Double ? run(0.0) : run(0.0f);
+}
+
+inline Storage storage_of(const Tensor& tensor) {
+  switch (tensor.scalar_type()) {
+    case ScalarType::BFloat16: return Storage::bfloat16;
+    case ScalarType::Half: return Storage::float16;
+    default: return Storage::native;
+  }
+}
+
+template <class T>
+const T* read(const Tensor& tensor) {
+  return static_cast<const T*>(tensor.const_data_ptr());
+}
+
+template <class T>
+const T* read(const std::optional<Tensor>& tensor) {
+  return tensor ? read<T>(*tensor) : nullptr;
+}
+
+template <class T>
+T* write(const Tensor& tensor) {
+  return static_cast<T*>(tensor.mutable_data_ptr());
+}
+
+inline Tensor allocate(const Tensor& like, Sizes shape, ScalarType dtype) {
+  Tensor tensor = torch::stable::new_empty(like, shape, dtype);
+  prefer_huge_pages(tensor.mutable_data_ptr(), tensor.numel() * tensor.element_size());
+  return tensor;
+}
+
+inline Tensor allocate(const Tensor& like, Sizes shape) {
+  return allocate(like, shape, like.scalar_type());
+}
+
+}  // namespace fastcnn::ops
