@@ -3,16 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from fastcnn import functional, optim, reference
-from fastcnn.backends import use_backend
-from fastcnn.frozen import freeze
-from fastcnn.modules.charfcn import LRNCharFCN
-from fastcnn.modules.layers import fused_features
-from fastcnn.modules.lrn import LocalResponseNorm
-from fastcnn.modules.textcnn import TextCNN
-
-if TYPE_CHECKING:
-    from fastcnn.classifier import Classifier, load
+from fastcnn.packages import require
 
 __version__ = "0.1.0"
 __all__ = [
@@ -29,9 +20,41 @@ __all__ = [
     "use_backend",
 ]
 
+# Each name is imported from its module on first use, so that prediction never waits for torch.
+_MODULE_OF = {
+    "Classifier": "classifier",
+    "LRNCharFCN": "modules.charfcn",
+    "LocalResponseNorm": "modules.lrn",
+    "TextCNN": "modules.textcnn",
+    "freeze": "frozen",
+    "functional": "functional",
+    "fused_features": "modules.layers",
+    "load": "classifier",
+    "optim": "optim",
+    "reference": "reference",
+    "use_backend": "backends",
+}
 
-def __getattr__(name: str) -> Any:
-    # The classifier brings the tokenizers and the trainer, which a user of the modules never needs.
-    if name in ("Classifier", "load"):
-        return getattr(import_module("fastcnn.classifier"), name)
-    raise AttributeError(f"module 'fastcnn' has no attribute {name!r}")
+if TYPE_CHECKING:
+    from fastcnn import functional, optim, reference
+    from fastcnn.backends import use_backend
+    from fastcnn.classifier import Classifier, load
+    from fastcnn.frozen import freeze
+    from fastcnn.modules.charfcn import LRNCharFCN
+    from fastcnn.modules.layers import fused_features
+    from fastcnn.modules.lrn import LocalResponseNorm
+    from fastcnn.modules.textcnn import TextCNN
+else:  # hidden from type checkers, which would then accept any name
+
+    def __getattr__(name: str) -> Any:
+        if (home := _MODULE_OF.get(name)) is None:
+            raise AttributeError(f"module 'fastcnn' has no attribute {name!r}")
+        if home != "classifier":
+            require("torch", f"fastcnn.{name}")
+        module = import_module(f"fastcnn.{home}")
+        globals()[name] = module if home == name else getattr(module, name)
+        return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,28 +1,24 @@
 """Texts in, labels out, by scikit-learn's conventions."""
 
+import math
 import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from fastcnn.datafiles.lines import StrPath
-from fastcnn.pipeline import storage
-from fastcnn.pipeline.device import choose_device
-from fastcnn.pipeline.explain import Explanation, explain
-from fastcnn.pipeline.export import export_onnx
-from fastcnn.pipeline.labels import INDICATOR, SETS, Label, as_list
-from fastcnn.pipeline.model import Model, worker_count
+from fastcnn.packages import require
+from fastcnn.runtime import storage
+from fastcnn.runtime.examples import read_examples
+from fastcnn.runtime.explain import Explanation, explain
+from fastcnn.runtime.labels import INDICATOR, SETS, Label, Ranking, as_list
+from fastcnn.runtime.metrics import Report
+from fastcnn.runtime.model import MEMORY_BUDGET, Model, worker_count
 from fastcnn.text.segmenters import Cut
-from fastcnn.training.cluster import Cluster
-from fastcnn.training.examples import read_examples
-from fastcnn.training.fit import fit
-from fastcnn.training.metrics import Report
 from fastcnn.training.recipe import SETTINGS, check_names, given_settings
-from fastcnn.training.session import Session
 
 _OWN_PARAMETERS = ("preset", "device", "workers", "verbose")
 
@@ -40,8 +36,8 @@ class Classifier:
 
     Args:
         preset: "thucnews", "cnews", "headlines" or "kim", for that published network and recipe.
-        device: by default a GPU when there is one.
-        workers: processes for jieba and pinyin; by default as many as torch has threads.
+        device: by default, a GPU trains when there is one, and a TextCNN predicts on the CPU.
+        workers: threads for a prediction, and processes for jieba and pinyin.
         verbose: report progress on standard error.
         settings: any of those in docs/classifier.md, such as `tokenizer`, `epochs` or `seed`.
     """
@@ -79,6 +75,12 @@ class Classifier:
             tensorboard: a folder for TensorBoard's logs.
             distributed: share the work with the other processes that torchrun started.
         """
+        require("torch", "training")
+        from fastcnn.networks.device import choose_device
+        from fastcnn.training.cluster import Cluster
+        from fastcnn.training.fit import fit
+        from fastcnn.training.session import Session
+
         given = given_settings(self.preset, {name: getattr(self, name) for name in SETTINGS})
         if resume and checkpoint is None:
             raise ValueError("resume=True needs the checkpoint file to resume from")
@@ -92,7 +94,7 @@ class Classifier:
             None if checkpoint is None else Path(checkpoint),
             resume,
         )
-        self.model_ = fit(texts, labels, dev, given, self.preset is None, session)
+        self.model_ = fit(texts, labels, dev, given, self.preset is None, session, self.device)
         return self
 
     def predict(self, texts: Iterable[str]) -> Any:
@@ -111,7 +113,17 @@ class Classifier:
 
     def predict_proba(self, texts: Iterable[str]) -> NDArray[np.float32]:
         """[texts, classes], in the order of `classes_`."""
-        return self.fitted.probabilities(torch.from_numpy(self.predict_logits(texts))).numpy()
+        return self.fitted.labels.probabilities(self.predict_logits(texts))
+
+    def predict_top(self, texts: Iterable[str], k: int | None = None) -> list[Ranking]:
+        """For each text, its `k` likeliest labels and their probabilities, to six decimals.
+
+        Without `k`, the labels are those that `predict` gives.
+        """
+        if k is not None and k < 1:
+            raise ValueError(f"k must be at least 1, not {k}")
+        labels = self.fitted.labels
+        return [row for logits in self._logits(texts) for row in labels.ranked(logits, k)]
 
     def explain(self, texts: Iterable[str], label: Label | None = None) -> list[Explanation]:
         """The phrases behind each text's likeliest label, or behind `label`."""
@@ -138,6 +150,9 @@ class Classifier:
 
     def export(self, folder: StrPath) -> list[Path]:
         """Write model.onnx and vocabulary.json, and return their paths."""
+        require("torch", "export")
+        from fastcnn.export import export_onnx
+
         return export_onnx(self.fitted, folder)
 
     @property
@@ -167,6 +182,20 @@ class Classifier:
         vars(self).update(parameters)
         return self
 
+    def __getstate__(self) -> dict[str, Any]:
+        """The model goes in its saved form, which every later release reads."""
+        state = dict(vars(self))
+        if (model := state.get("model_")) is not None:
+            cut = getattr(getattr(model.encoder, "tokenizer", None), "cut", None)
+            placement = {"device": model.device, "memory_budget": model.memory_budget}
+            state["model_"] = (*storage.saved_form(model), cut, placement)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(dict.fromkeys(SETTINGS), **state)
+        if "model_" in state:
+            self.model_ = storage.from_saved_form(*state["model_"])
+
     def __sklearn_tags__(self) -> Any:
         from sklearn.utils import ClassifierTags, InputTags, Tags, TargetTags
 
@@ -189,11 +218,20 @@ def load(
     tokenizer: Cut | None = None,
     device: str | None = None,
     workers: int | None = None,
+    memory_budget: int = MEMORY_BUDGET,
 ) -> Classifier:
-    """Open a saved model. `tokenizer` is needed only if the model was trained with a function."""
-    model = storage.load(folder, tokenizer)
-    model.device = choose_device(device)
-    model.module.to(model.device)
+    """Open a saved model.
+
+    Args:
+        tokenizer: needed only if the model was trained with a function.
+        device: by default the CPU for a TextCNN, which then needs no torch.
+        workers: threads for a prediction, and processes for jieba and pinyin.
+        memory_budget: the most bytes that a TextCNN keeps for the tokens it has seen. A smaller
+            one gives the same results more slowly.
+    """
+    if not 0 <= memory_budget < math.inf:
+        raise ValueError(f"memory_budget must be a number of bytes from 0, not {memory_budget}")
+    model = storage.load(folder, tokenizer, device=device, memory_budget=int(memory_budget))
     settings = {name: value for name, value in model.settings.items() if name in SETTINGS}
     if (text := getattr(model.encoder, "tokenizer", None)) is not None:
         settings |= {"stop_words": text.stop_words, "user_dictionary": text.dictionary}

@@ -69,7 +69,7 @@ def test_unknown_backend():
 
 def test_the_environment_chooses_for_every_thread_and_use_backend_overrides_it():
     code = """if True:
-        import torch, fastcnn
+        import torch, fastcnn.backends
         from concurrent.futures import ThreadPoolExecutor
         current = lambda: fastcnn.backends.choose("cpu", torch.float32)
         print(current(), ThreadPoolExecutor().submit(current).result())

@@ -4,9 +4,9 @@ import ast
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-# "__init__" is `import fastcnn`, which gathers the layers before it.
-LAYERS = "torch_private arguments reference backends ops functional modules frozen optim __init__"
-LAYERS += " text datafiles pipeline training classifier cli __main__"
+# "__init__" is `import fastcnn`, whose names load on first use.
+LAYERS = "packages __init__ torch_private arguments reference backends ops functional modules"
+LAYERS += " frozen optim text datafiles networks runtime export training classifier cli __main__"
 RANK = {layer: rank for rank, layer in enumerate(LAYERS.split())}
 
 
@@ -28,7 +28,7 @@ def test_no_layer_imports_one_above_it():
         for layer in imported_layers(path)
         if RANK[layer] > RANK[Path(path.relative_to(ROOT).parts[1]).stem]
     }
-    assert upward == {("fastcnn/__init__.py", "classifier")}  # for type checkers only
+    assert {path for path, _ in upward} == {"fastcnn/__init__.py"}  # for type checkers only
 
 
 def test_the_triton_kernels_know_nothing_of_fastcnn():

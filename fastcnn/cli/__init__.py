@@ -10,13 +10,11 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
-import torch
-
 import fastcnn
 from fastcnn.cli import demo, evaluate, explain, export, info, predict, train
 from fastcnn.cli.output import say
 from fastcnn.datafiles.questions import Unclear
-from fastcnn.training.metrics import printable
+from fastcnn.runtime.metrics import printable
 
 _COMMANDS = (train, evaluate, predict, explain, export, info, demo)
 
@@ -43,7 +41,10 @@ def _message(error: BaseException) -> str | None:
     """One line for what the user can mend; None for a fault of fastcnn's own."""
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate" in str(error):
+    is_full = (
+        isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    )  # torch's
+    if is_full or "can't allocate" in str(error):
         return "out of memory; use a smaller model, batch or vocabulary"
     if isinstance(error, Unclear):  # which shows the file's columns
         return "\n".join(map(printable, str(error).split("\n")))

@@ -7,12 +7,19 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 import fastcnn
+from fastcnn import backends
+from fastcnn.text.tokenizer import Tokenizer
+from fastcnn.text.vocabulary import Corpus
+from fastcnn.training.presets import PRESETS
+from fastcnn.training.recipe import Recipe
 
 Call = Callable[[Tensor], object]
+_ROUNDS = 5
 _GPU_REPEATS = 20  # calls between two waits, so that the host and the GPU overlap as in real use
 # Errors above this share of the largest value are faults. TF32 keeps three decimal digits.
 _TOLERANCE = {"cpu": 1e-4, "cuda": 1e-2}
@@ -84,3 +91,33 @@ def compare(sizes: tuple[Any, ...], batches: Sequence[Tensor], device: torch.dev
         f"{errors[0]:.1e} of the largest, and gradients by {errors[1]:.1e}."
     )
     return agree
+
+
+def usable_devices() -> dict[str, torch.device]:
+    """By name, those on which the backend chosen for this process can run."""
+    devices = {f"{torch.get_num_threads()} CPU threads": torch.device("cpu")}
+    if torch.cuda.is_available():
+        devices[torch.cuda.get_device_name()] = torch.device("cuda")
+    usable = {name: device for name, device in devices.items() if backends.takes(device.type)}
+    return usable or devices  # with none, the first call says why
+
+
+def compare_on_texts(texts: list[str], classes: int, devices: dict[str, torch.device]) -> None:
+    recipe = Recipe(**PRESETS["thucnews"])
+    corpus = Corpus.read(Tokenizer("english"), texts, recipe.max_length, 1)
+    random = np.random.default_rng(0)
+    rows = [random.permutation(len(texts))[: recipe.batch_size] for _ in range(_ROUNDS + 1)]
+    lengths = (recipe.max_length, recipe.max_length)
+    batches = [torch.from_numpy(corpus.texts.take(some).padded(*lengths)).long() for some in rows]
+    sizes = (len(corpus.tokens), recipe.embed_dim, classes, recipe.kernel_sizes, recipe.num_filters)
+    for name, device in devices.items():
+        print(
+            f"\nThe thucnews network on {recipe.batch_size} x {recipe.max_length} tokens of the "
+            f"sample, {name}:",
+            flush=True,
+        )
+        if not compare(sizes, batches, device):
+            raise ValueError(
+                f"the kernels' results are wrong on this {device.type} device. Set "
+                "FASTCNN_BACKEND=reference, and please report this with the output of fastcnn info"
+            )

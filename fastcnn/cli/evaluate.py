@@ -26,7 +26,7 @@ def run(arguments: argparse.Namespace) -> None:
         path = file_for("test", path) or path  # or else a folder or file for each class
         if path == arguments.data and file_for("train", path):
             raise ValueError(f"{path} has no test file; name the file instead")
-    source, names = classifier.fitted.source, inputs.labels_by_name(classifier)
+    source, names = classifier.fitted.source, classifier.fitted.labels.by_name()
     reader = source.reader(path, options.read_options(arguments), names)
     output.say(str(reader))
     report = inputs.evaluate_rows(classifier, source.named(reader))

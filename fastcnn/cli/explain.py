@@ -5,8 +5,8 @@ import dataclasses
 import sys
 
 from fastcnn.cli import inputs, options, output
-from fastcnn.pipeline.explain import Explanation
-from fastcnn.training.metrics import printable
+from fastcnn.runtime.explain import Explanation
+from fastcnn.runtime.metrics import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +35,7 @@ def describe(text: str, explanation: Explanation, top: int) -> str:
 
 def run(arguments: argparse.Namespace) -> None:
     classifier = options.load_model(arguments)
-    label = inputs.labels_by_name(classifier).get(arguments.label, arguments.label)
+    label = classifier.fitted.labels.by_name().get(arguments.label, arguments.label)
     _, batches = inputs.input_batches(arguments, classifier)
     for batch in batches:
         for text in batch.texts:

@@ -2,15 +2,12 @@
 
 import argparse
 import platform
-from importlib import metadata
-
-import torch
+from importlib.util import find_spec
 
 import fastcnn
-from fastcnn import backends
 from fastcnn.text.lexicon import extension_failure
 
-_PACKAGES = ("triton", "numpy", "jieba", "pypinyin", "python-calamine", "safetensors")
+_PACKAGES = ("torch", "triton", "numpy", "jieba", "pypinyin", "python-calamine", "safetensors")
 _EXTRAS = {
     "onnx": "onnxscript",
     "parquet": "pyarrow",
@@ -21,23 +18,35 @@ _EXTRAS = {
 
 
 def _version(package: str, missing: str = "not installed") -> str:
+    from importlib import metadata  # slow to import, and no other command needs it
+
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
         return missing
 
 
-def run(arguments: argparse.Namespace) -> None:
+def _gpus_and_backends() -> tuple[str, dict[str, str]]:
+    if not find_spec("torch"):
+        return "unknown without torch", {}
+    import torch
+
+    from fastcnn import backends
+
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    return ", ".join(gpus) or "none", backends.describe()
+
+
+def run(arguments: argparse.Namespace) -> None:
+    gpus, backends = _gpus_and_backends()
     sections = {
         "Versions": {
             "fastcnn": fastcnn.__version__,
             "python": platform.python_version(),
-            "torch": torch.__version__,
             **{package: _version(package) for package in _PACKAGES},
         },
-        "Machine": {"system": platform.platform(), "gpus": ", ".join(gpus) or "none"},
-        "Backends": {**backends.describe(), "text encoder": extension_failure() or "compiled"},
+        "Machine": {"system": platform.platform(), "gpus": gpus},
+        "Backends": {**backends, "text encoder": extension_failure() or "compiled"},
         "Optional": {
             package: _version(package, f"not installed: pip install 'fastcnn[{extra}]'")
             for extra, package in _EXTRAS.items()

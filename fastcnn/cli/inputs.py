@@ -13,9 +13,7 @@ from fastcnn.datafiles.lines import STDIN
 from fastcnn.datafiles.questions import selected
 from fastcnn.datafiles.reader import Reader, Row
 from fastcnn.datafiles.texts import open_data_file, plain_lines
-from fastcnn.pipeline.labels import Label
-from fastcnn.text.composition import compose
-from fastcnn.training.metrics import Report
+from fastcnn.runtime.metrics import Report
 
 _ROWS_PER_CHUNK = 8192
 _CHARACTERS_PER_CHUNK = 1 << 22
@@ -24,15 +22,6 @@ _CHARACTERS_PER_CHUNK = 1 << 22
 class Batch(NamedTuple):
     texts: list[str]
     kept: Sequence[tuple[Any, ...]] = ()  # for each text, its values in the kept columns
-
-
-def labels_by_name(classifier: Classifier) -> dict[str, Label]:
-    """Files and options spell labels as text, but a model fitted in Python may have numbers."""
-    labels = classifier.fitted.labels.classes
-    names: dict[str, Label] = {
-        str(x).lower(): x for x in labels if isinstance(x, bool)
-    }  # as in JSON
-    return names | {compose(str(label)): label for label in labels} | {str(x): x for x in labels}
 
 
 def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
@@ -49,7 +38,7 @@ def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
 
 
 def evaluate_rows(classifier: Classifier, rows: Iterable[Row]) -> Report:
-    names, report = labels_by_name(classifier), Report(classifier.fitted.labels)
+    names, report = classifier.fitted.labels.by_name(), Report(classifier.fitted.labels)
     for chunk in _chunks(rows):
         # Sets, since lists of 0 and 1 could be taken for a matrix.
         labels = [
@@ -71,7 +60,9 @@ def input_batches(
     path, options, keeps = arguments.file, read_options(arguments), bool(keep) or keep_all
     if arguments.text and path != STDIN:
         raise ValueError("give either FILE or --text, not both")
-    expected = classifier.fitted.source.expected(labels_by_name(classifier), needs_labels=False)
+    expected = classifier.fitted.source.expected(
+        classifier.fitted.labels.by_name(), needs_labels=False
+    )
     reader = None if arguments.text else open_data_file(path, options, expected, must=keeps)
     if reader is not None:
         say(str(reader))

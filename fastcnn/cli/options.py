@@ -68,8 +68,13 @@ def read_options(arguments: argparse.Namespace) -> ReadOptions:
 
 
 def add_machine_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
-    parser.add_argument("--workers", type=positive, help="processes for jieba and pinyin")
+    parser.add_argument(
+        "--device",
+        help="such as cpu or cuda:1 (default: train on a GPU if there is one, predict on the CPU)",
+    )
+    parser.add_argument(
+        "--workers", type=positive, help="threads, and processes for jieba and pinyin"
+    )
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,20 +3,15 @@
 import argparse
 import csv
 import sys
-from collections.abc import Iterator, Sequence
-from itertools import chain, repeat
+from collections.abc import Sequence
+from itertools import repeat
 from typing import Any
-
-import numpy as np
-import torch
-from numpy.typing import NDArray
 
 from fastcnn.cli import inputs, options, output
 from fastcnn.datafiles.columns import is_number
 from fastcnn.datafiles.table import ABSENT, cell_text
-from fastcnn.pipeline.model import Model
+from fastcnn.runtime.labels import Ranking
 
-_FEW_TEXTS = 200  # the network answers this many sooner than its table can be built
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
@@ -38,22 +33,6 @@ def spreadsheet_text(value: object) -> str:
     text = str(value)
     is_formula = text.startswith(_FORMULA_STARTS) or text.lstrip().startswith(_FORMULA_STARTS)
     return f"'{text}" if is_formula and not is_number(text) else text
-
-
-def _ranked(model: Model, logits: NDArray[np.float32], top_k: int | None) -> Iterator[Any]:
-    """Each text's labels and their probabilities, likeliest first."""
-    if top_k is None and model.labels.is_multi:
-        counts = model.labels.chosen(logits).sum(1)
-    else:
-        counts = np.full(len(logits), top_k or 1)
-    scores = torch.from_numpy(logits)
-    order = scores.argmax(1, True) if counts.max() == 1 else scores.topk(int(counts.max())).indices
-    probabilities = model.probabilities(scores).gather(1, order).double().numpy().round(6).tolist()
-    labels = model.labels.array[order.numpy()].tolist()
-    if counts.min() < counts.max():
-        labels = [row[:count] for row, count in zip(labels, counts, strict=True)]
-        probabilities = [row[:count] for row, count in zip(probabilities, counts, strict=True)]
-    return zip(labels, probabilities, strict=True)
 
 
 def _cell(text: str) -> str:
@@ -89,8 +68,9 @@ def run(arguments: argparse.Namespace) -> None:
     kept, batches = inputs.input_batches(arguments, classifier, arguments.keep, arguments.keep_all)
     names = [*_kept_names(kept, results), *results]
 
-    def json_line(values: Sequence[Any], text: str, result: tuple[list[Any], list[float]]) -> str:
+    def json_line(values: Sequence[Any], text: str, result: Ranking) -> str:
         labels, scores = result
+        record: dict[str, Any]
         if is_single:
             record = {"text": text, "label": labels[0], "probability": scores[0]}
         else:
@@ -100,9 +80,7 @@ def run(arguments: argparse.Namespace) -> None:
             record = dict(zip(names, row, strict=False)) | record
         return output.json_line(record)
 
-    def csv_row(
-        values: Sequence[Any], text: str, result: tuple[list[Any], list[float]]
-    ) -> list[Any]:
+    def csv_row(values: Sequence[Any], text: str, result: Ranking) -> list[Any]:
         row: list[Any] = (
             [*map(_cell, map(_kept_text, values)), _cell(text)] if values else [_cell(text)]
         )
@@ -116,14 +94,8 @@ def run(arguments: argparse.Namespace) -> None:
     writer = csv.writer(sys.stdout, lineterminator="\n")
     if is_csv:
         writer.writerow(map(_cell, names))
-    seen = 0
     for texts, values in batches:
-        seen += len(texts)
-        model.tabulates = seen > _FEW_TEXTS
-        ranked = (
-            _ranked(model, logits, top_k) for logits in model.logits(texts, classifier.workers)
-        )
-        rows = (values or repeat(()), texts, chain.from_iterable(ranked))
+        rows = (values or repeat(()), texts, classifier.predict_top(texts, top_k))
         if is_csv:
             writer.writerows(map(csv_row, *rows))
         else:

@@ -11,17 +11,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from torch import distributed
-
 from fastcnn.classifier import Classifier
 from fastcnn.cli import inputs, options, output
-from fastcnn.cli.workspace import Workspace
 from fastcnn.datafiles.dataset import Source, count_labels, read_training_file
 from fastcnn.datafiles.folders import find_files
 from fastcnn.datafiles.layout import ReadOptions
 from fastcnn.datafiles.reader import Row
 from fastcnn.datafiles.recall import NoLabels
 from fastcnn.datafiles.table import NoLayout
+from fastcnn.packages import require
 from fastcnn.training.presets import PRESETS
 from fastcnn.training.recipe import SETTINGS, Kind, given_settings
 
@@ -94,6 +92,9 @@ def _texts_and_labels(rows: list[Row]) -> tuple[list[str], list[Any]]:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    distributed = require("torch", "training").distributed
+    from fastcnn.cli.workspace import Workspace
+
     started = time.perf_counter()
     is_shared = "TORCHELASTIC_RUN_ID" in os.environ  # set by torchrun
     is_first = not is_shared or os.environ["RANK"] == "0"
@@ -120,8 +121,7 @@ def run(arguments: argparse.Namespace) -> None:
                 distributed.destroy_process_group()
         if not is_first:
             return
-        classifier.fitted.source = source
-        out.save(classifier.fitted)
+        out.save(dataclasses.replace(classifier.fitted, source=source))
     say(f"Saved the model to {arguments.out} after {time.perf_counter() - started:.1f} s")
     if "test" in splits:
         print(f"Test: {inputs.evaluate_rows(classifier, splits['test'])}")

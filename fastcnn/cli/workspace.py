@@ -5,9 +5,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from fastcnn.pipeline import storage
-from fastcnn.pipeline.model import Model
-from fastcnn.pipeline.writing import locked, remove_partial_files
+from fastcnn.runtime import storage
+from fastcnn.runtime.model import Model
+from fastcnn.runtime.writing import locked, remove_partial_files
 from fastcnn.training import checkpoint
 
 _LOCK = ".fastcnn-training.lock"

@@ -1,1 +1,1 @@
-"""From files to texts, and from texts to ids. Import the submodules by name."""
+"""From texts to ids: tokenizers and vocabularies. Import the submodules by name."""

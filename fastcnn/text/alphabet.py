@@ -3,15 +3,20 @@
 import string
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
+from fastcnn.packages import require
 from fastcnn.text.pinyin import PinyinStyle, check_style, to_pinyin
+from fastcnn.text.ragged import Ragged
+
+if TYPE_CHECKING:
+    import torch
 
 DEFAULT_ALPHABET = string.ascii_lowercase + string.digits + string.punctuation + "\n"
 
@@ -72,19 +77,37 @@ class CharEncoder:
             cut = min(2 * cut, cut * wanted // len(head) + _UNSETTLED // 4)
         return head[: self.length]
 
-    def encode(self, texts: Iterable[str], dtype: torch.dtype = torch.int64) -> torch.Tensor:
-        """Return ids ``[len(texts), length]``, padded on the right with 0."""
+    def encode(self, texts: Iterable[str], dtype: "torch.dtype | None" = None) -> "torch.Tensor":
+        """Return ids ``[len(texts), length]``, padded on the right with 0; int64 by default."""
+        torch = require("torch", "CharEncoder.encode")
         if isinstance(texts, str):
             raise TypeError("encode takes a list of texts; put a single text in a list")
-        if dtype not in (torch.int32, torch.int64):
+        if dtype not in (None, torch.int32, torch.int64):
             raise TypeError(f"dtype must be torch.int32 or torch.int64, got {dtype}")
+        return torch.from_numpy(self._padded(texts, np.int32 if dtype == torch.int32 else np.int64))
+
+    def encode_ragged(self, texts: Sequence[str], counting: bool = True) -> Ragged:
+        """The ids of each text without its blank tail and, if `counting`, how many were cut."""
+        parts = []
+        for start in range(0, max(len(texts), 1), 1024):
+            ids = self._padded(texts[start : start + 1024], np.int32)
+            live = np.logical_or.accumulate(ids[:, ::-1] != 0, axis=1)[:, ::-1]
+            parts.append((ids[live], live.sum(1, dtype=np.int32)))
+        ids, lengths = map(np.concatenate, zip(*parts, strict=True))
+        # Only a long text can have been cut, so only those are converted a second time.
+        rows = np.flatnonzero(lengths > self.length // 2).tolist() if counting else ()
+        longer = replace(self, length=self.length + 1) if len(rows) else self
+        cut = sum(len(longer.normalize(texts[row])) > self.length for row in rows)
+        return Ragged(ids, lengths, cut)
+
+    def _padded(self, texts: Iterable[str], dtype: type[np.integer]) -> NDArray[Any]:
         heads = [self.normalize(text) for text in texts]
         sizes = np.fromiter(map(len, heads), np.int32, len(heads))
-        ids = np.zeros((len(heads), self.length), np.int64 if dtype == torch.int64 else np.int32)
+        ids = np.zeros((len(heads), self.length), dtype)
         longest = sizes.max(initial=0)
         filled = np.arange(longest, dtype=np.int32) < sizes[:, None]
         ids[:, :longest][filled] = self._ids.take(_code_points("".join(heads)), mode="clip")
-        return torch.from_numpy(ids)
+        return ids
 
     def _convert(self, text: str) -> str:
         text = unicodedata.normalize("NFKC", text)

@@ -11,6 +11,8 @@ from itertools import compress, count
 from operator import add
 from typing import Literal, get_args
 
+from fastcnn.packages import require
+
 PinyinStyle = Literal["plain", "tones"]
 STYLES: tuple[PinyinStyle, ...] = get_args(PinyinStyle)
 
@@ -48,6 +50,7 @@ class _Speller:
 
     def __init__(self, style: PinyinStyle) -> None:
         # Imported here because loading the dictionaries takes a third of a second.
+        require("pypinyin", "spelling in pinyin")
         from pypinyin import Style, lazy_pinyin
         from pypinyin.constants import PHRASES_DICT, RE_HANS
 

@@ -1,5 +1,6 @@
 """Rows of ids of differing lengths, and padded batches of them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -7,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastcnn.text.lexicon import Ids
+
+_POSITIONS_PER_BATCH = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -55,3 +58,11 @@ class Ragged:
         batch = np.zeros((len(self), width), np.int32)  # PAD is 0
         batch[np.arange(width, dtype=np.int32) < self.lengths[:, None]] = self.ids
         return batch
+
+    def batches(self, max_length: int, margin: int, most_rows: int) -> Iterator[tuple[slice, Ids]]:
+        """Consecutive rows and their `padded` ids, of which each batch has a bounded number."""
+        width = min(self.longest + margin, max_length)
+        step = min(_POSITIONS_PER_BATCH // width + 1, most_rows)
+        for start in range(0, len(self), step):
+            rows = slice(start, start + step)
+            yield rows, (self if step >= len(self) else self.part(rows)).padded(max_length, margin)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
+from fastcnn.packages import require
 from fastcnn.text.lexicon import split
 from fastcnn.text.pinyin import aligned_pinyin
 
@@ -16,8 +17,7 @@ Cut = Callable[[str], Iterable[str]]
 def _jieba() -> Any:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # its invalid escapes and its use of pkg_resources
-        import jieba
-    return jieba
+        return require("jieba", "this tokenizer")
 
 
 def _with_globals(function: Any, **replaced: Any) -> Any:

@@ -47,14 +47,6 @@ class Vocabulary:
         prepared = self.tokenizer.prepare(texts, limit + 1, workers)  # one more shows a text is cut
         return self.paired(Ragged(*self._lexicon.lookup(prepared, limit + 1)).clipped(limit))
 
-    def encode_one(self, text: str, limit: int, margin: int) -> NDArray[np.int64]:
-        """`encode([text], limit).padded(limit, margin)`, without the cost of batching."""
-        ids, lengths = self._lexicon.lookup(self.tokenizer.prepare((text,), limit), limit)
-        size = len(ids)
-        batch = np.zeros((1, min(limit, size + margin)), np.int64)  # PAD is 0
-        batch[0, :size] = self._pair_table.merge(ids, lengths)
-        return batch
-
     def paired(self, texts: Ragged) -> Ragged:
         if not len(self.pairs):
             return texts

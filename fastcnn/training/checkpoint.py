@@ -8,7 +8,7 @@ import safetensors
 import safetensors.torch
 from torch import Tensor
 
-from fastcnn.pipeline.writing import write_atomically
+from fastcnn.runtime.writing import write_atomically
 
 FILE_NAME = "checkpoint.safetensors"
 _TENSOR, _ITEMS = "$tensor", "$items"

@@ -10,21 +10,24 @@ import torch
 
 from fastcnn.datafiles.lines import entries, read_utf8_lines
 from fastcnn.datafiles.vectors import read_vectors
-from fastcnn.pipeline.labels import Labels
-from fastcnn.pipeline.model import TEXTCNN, Model, build_network, encode_characters
+from fastcnn.networks.architecture import TEXTCNN
+from fastcnn.networks.build import as_arrays
+from fastcnn.runtime.examples import read_examples
+from fastcnn.runtime.labels import Labels
+from fastcnn.runtime.model import Model
 from fastcnn.text.alphabet import CharEncoder
 from fastcnn.text.ragged import Ragged
 from fastcnn.text.segmenters import unmatchable_words
 from fastcnn.text.tokenizer import CUSTOM, Tokenizer, is_unspaced
 from fastcnn.text.vocabulary import RESERVED, Corpus, Vocabulary
 from fastcnn.training.characters import CharacterLearner
-from fastcnn.training.examples import hold_out, read_dev, read_examples, with_text
 from fastcnn.training.learner import Learner, TextCNNLearner
 from fastcnn.training.loop import Split, Trainer, seed_torch
 from fastcnn.training.objective import Objective
 from fastcnn.training.presets import default_dev_fraction, default_settings
 from fastcnn.training.recipe import Recipe, overridden
 from fastcnn.training.session import Session
+from fastcnn.training.splits import hold_out, read_dev, with_text
 
 
 def _entries(source: Any) -> list[str]:
@@ -47,9 +50,9 @@ def _tokenizer(recipe: Recipe, texts: Sequence[str]) -> Tokenizer:
 
 
 def _prepare_textcnn(
-    given: dict[str, Any], automatic: bool, train: list[str], labels: Labels, session: Session
+    recipe: Recipe, given: dict[str, Any] | None, train: list[str], labels: Labels, session: Session
 ) -> tuple[Learner, Vocabulary, Ragged]:
-    recipe = Recipe(**given)
+    """Unless `given` is None, the data chooses the settings that are not among those."""
     tokenizer = _tokenizer(recipe, train)
     if tokenizer.dictionary and (words := unmatchable_words(tokenizer.dictionary)):
         session.notice(
@@ -59,11 +62,9 @@ def _prepare_textcnn(
     corpus = Corpus.read(tokenizer, train, recipe.max_length, session.workers)
     if not len(corpus.texts.ids):
         raise ValueError("the training texts have no tokens")
-    if automatic:
-        mean_length = float(corpus.texts.lengths.mean())
-        recipe = Recipe(
-            **overridden(default_settings(len(train), mean_length, labels.is_multi), given)
-        )
+    if given is not None:
+        defaults = default_settings(len(train), float(corpus.texts.lengths.mean()), labels.is_multi)
+        recipe = dataclasses.replace(recipe, **overridden(defaults, given))
     if corpus.tokenizer.name != CUSTOM:
         recipe = dataclasses.replace(recipe, tokenizer=corpus.tokenizer.name)
     pairs = 0 if recipe.embedding == "frozen" else recipe.max_pairs
@@ -100,9 +101,10 @@ def _prepare_textcnn(
 
 
 def _prepare_character_model(
-    given: dict[str, Any], train: list[str], labels: Labels, session: Session
+    recipe: Recipe, train: list[str], labels: Labels, session: Session
 ) -> tuple[Learner, CharEncoder, Ragged]:
-    recipe = Recipe(**{"pinyin": "plain" if is_unspaced(train) else None, **given})
+    if recipe.pinyin is None and is_unspaced(train):
+        recipe = dataclasses.replace(recipe, pinyin="plain")
     pinyin: Any = recipe.pinyin
     encoder = CharEncoder(length=recipe.max_length, pinyin=pinyin)
     architecture = {
@@ -112,7 +114,7 @@ def _prepare_character_model(
         "length": recipe.max_length,
         "dropout": recipe.dropout,
     }
-    texts = encode_characters(encoder, train)
+    texts = encoder.encode_ragged(train)
     if 5 * (texts.ids != 0).sum() < sum(min(len(text), recipe.max_length) for text in train):
         raise ValueError(
             f"{recipe.model} reads Latin letters and Chinese, of which these texts have too few; "
@@ -132,7 +134,13 @@ def _fingerprint(learner: Learner, splits: Sequence[Split], session: Session) ->
 
 
 def fit(
-    texts: Any, labels: Any, dev: Any, given: dict[str, Any], automatic: bool, session: Session
+    texts: Any,
+    labels: Any,
+    dev: Any,
+    given: dict[str, Any],
+    automatic: bool,
+    session: Session,
+    predict_on: str | None,
 ) -> Model:
     """Train by the `given` settings; if `automatic`, the data chooses a TextCNN's other ones."""
     train, form, columns = read_examples(texts, labels)
@@ -141,9 +149,9 @@ def fit(
     is_textcnn = given.get("model", TEXTCNN) == TEXTCNN
     if automatic and is_textcnn:
         given = {"dev_fraction": default_dev_fraction(len(train.texts)), **given}
-    first = Recipe(**given)
+    recipe = Recipe(**given)
     if dev is None:
-        train, held_out = hold_out(train, first.dev_fraction, first.seed)
+        train, held_out = hold_out(train, recipe.dev_fraction, recipe.seed)
     else:
         held_out = read_dev(dev, classes, session)
     session.say(
@@ -154,16 +162,16 @@ def fit(
 
     device = session.device
     with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
-        seed_torch(first.seed, device)
+        seed_torch(recipe.seed, device)
         encoder: Vocabulary | CharEncoder
         if is_textcnn:
             learner, encoder, ids = _prepare_textcnn(
-                given, automatic, train.texts, classes, session
+                recipe, given if automatic else None, train.texts, classes, session
             )
             dev_ids = encoder.encode(held_out.texts, learner.recipe.max_length, session.workers)
         else:
-            learner, encoder, ids = _prepare_character_model(given, train.texts, classes, session)
-            dev_ids = encode_characters(encoder, held_out.texts)
+            learner, encoder, ids = _prepare_character_model(recipe, train.texts, classes, session)
+            dev_ids = encoder.encode_ragged(held_out.texts)
         if cut := ids.cut + dev_ids.cut:
             session.notice(
                 f"{cut:,} of {len(ids) + len(dev_ids):,} texts are longer than max_length "
@@ -180,8 +188,5 @@ def fit(
             learner.output_layer.bias.data.copy_(objective.priors.logit())
         trainer = Trainer(learner, objective, *splits, session)
         history = trainer.run(_fingerprint(learner, splits, session))
-    network = build_network(architecture, learner.weights()).to(device)
-    records = (recipe.as_record(), history)
-    return Model(
-        encoder, recipe.max_length, architecture, network, classes, *records, device=device
-    )
+    parts = (architecture, as_arrays(learner.weights()), classes, recipe.as_record(), history)
+    return Model(encoder, recipe.max_length, *parts, device=predict_on)

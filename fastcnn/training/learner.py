@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fastcnn.functional import embed_conv_pool
+from fastcnn.networks.architecture import padding_margin
+from fastcnn.networks.build import build_network
 from fastcnn.ops.conv_pool import sparse_rows
 from fastcnn.optim import Adam
-from fastcnn.pipeline.model import build_network, padding_margin
 from fastcnn.text.lexicon import PAD, UNKNOWN
 from fastcnn.text.ragged import Ragged
 from fastcnn.text.vocabulary import Vocabulary

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from tqdm import tqdm
 
-from fastcnn.pipeline.model import padded_batches
+from fastcnn.runtime.model import texts_per_batch
 from fastcnn.text.ragged import Ragged
 from fastcnn.training.checkpoint import holds_checkpoint, read_checkpoint, write_checkpoint
 from fastcnn.training.learner import Learner
@@ -152,10 +152,10 @@ class Trainer:
         mine = np.arange(cluster.rank, len(self.dev.texts), cluster.size)
         texts, truth = self.dev.texts.take(mine), self.dev.truth.take(mine)
         sums = torch.zeros(size, device=learner.device)
-        for rows, ids in padded_batches(
-            texts, self.recipe.max_length, learner.margin, len(self.objective.labels.classes)
-        ):
-            sums += measure(learner.logits(ids), self.objective.targets(truth.part(rows)))
+        most_rows = texts_per_batch(len(self.objective.labels.classes))
+        for rows, ids in texts.batches(self.recipe.max_length, learner.margin, most_rows):
+            logits = learner.logits(torch.from_numpy(ids))
+            sums += measure(logits, self.objective.targets(truth.part(rows)))
         return cluster.sum(sums)
 
     @torch.no_grad()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
-from fastcnn.pipeline.labels import Labels
+from fastcnn.runtime.labels import Labels
 from fastcnn.text.ragged import Ragged
 from fastcnn.training.recipe import Recipe
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from fastcnn.datafiles.lines import StrPath
+from fastcnn.runtime.metrics import Report, printable
 from fastcnn.text.pinyin import to_pinyin
-from fastcnn.training.metrics import Report, printable
 
 try:
     from matplotlib import font_manager

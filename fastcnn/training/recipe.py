@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fastcnn.pipeline.model import FAMILIES, TEXTCNN
+from fastcnn.networks.architecture import FAMILIES, TEXTCNN
 from fastcnn.text.pinyin import STYLES
 from fastcnn.text.tokenizer import NAMES
 from fastcnn.training.presets import CHARACTER_MODEL, PRESETS

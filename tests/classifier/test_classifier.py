@@ -13,7 +13,8 @@ from sklearn.model_selection import GridSearchCV, cross_val_score
 
 import fastcnn
 from fastcnn import Classifier
-from fastcnn.pipeline import model as model_module
+from fastcnn.runtime import model as model_module
+from fastcnn.text import ragged
 from fastcnn.text.tokenizer import Tokenizer
 from fastcnn.training.presets import PRESETS
 from tests.classifier.sample import LABELS, SMALL, TEXTS
@@ -43,7 +44,7 @@ def test_a_text_scores_the_same_alone_in_any_batch_and_in_pytorch(preset, monkey
     alone = np.concatenate([classifier.predict_logits([text]) for text in texts])
     np.testing.assert_allclose(classifier.predict_logits(texts), alone, atol=1e-5)
     monkeypatch.setattr(model_module, "_TEXTS_PER_CHUNK", 7)
-    monkeypatch.setattr(model_module, "_POSITIONS_PER_BATCH", 40)
+    monkeypatch.setattr(ragged, "_POSITIONS_PER_BATCH", 40)
     np.testing.assert_allclose(classifier.predict_logits(texts), alone, atol=1e-5)
     ids = model.encoder.encode(texts, model.max_length).padded(model.max_length, model.max_length)
     with fastcnn.use_backend("reference"):

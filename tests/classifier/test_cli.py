@@ -11,9 +11,8 @@ import torch
 
 import fastcnn
 from fastcnn.backends import cpu
-from fastcnn.cli import comparison, demo, inputs, main
+from fastcnn.cli import comparison, inputs, main
 from fastcnn.datafiles import lines as files
-from fastcnn.pipeline import model as model_module
 from fastcnn.training import plots
 from fastcnn.training.recipe import SETTINGS
 from tests.classifier.sample import LABELS, OPTIONS, SAMPLE, TEXTS, rows_of
@@ -93,16 +92,6 @@ def test_a_line_that_starts_like_a_label_is_still_a_text(run, saved, tmp_path, t
     assert [row["text"] for row in rows_of(run("predict", saved, tmp_path / "new.txt").out)] == [
         text
     ]
-
-
-def test_a_few_texts_are_answered_without_building_the_table(run, saved, monkeypatch):
-    tables, freeze = [], model_module.freeze
-    monkeypatch.setattr(model_module, "freeze", lambda *a, **k: tables.append(1) or freeze(*a, **k))
-    (few,) = rows_of(run("predict", saved, "--text", TEXTS[0]).out)
-    assert not tables
-    many = rows_of(run("predict", saved, stdin="\n".join(TEXTS * 2)).out)
-    assert tables
-    assert float(few["probability"]) == pytest.approx(float(many[0]["probability"]), abs=2e-6)
 
 
 def test_the_test_file_may_be_a_pipe_or_alone_in_its_folder(run, tmp_path):
@@ -231,7 +220,7 @@ def test_info(run):
 
 
 def test_demo(run, monkeypatch):
-    monkeypatch.setattr(demo, "_ROUNDS", 1)
+    monkeypatch.setattr(comparison, "_ROUNDS", 1)
     output = run("demo").out
     labels = re.findall(r"^  (\w+) +\d+%", output, re.MULTILINE)
     assert labels == ["sports", "finance", "food", "technology"]

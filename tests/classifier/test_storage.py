@@ -13,7 +13,7 @@ import torch
 
 import fastcnn
 from fastcnn import Classifier
-from fastcnn.pipeline import storage
+from fastcnn.runtime import storage
 from tests.classifier.sample import LABELS, SMALL, TEXTS, same_weights
 
 FIXTURES = Path(__file__).parent / "saved_models"
@@ -161,7 +161,7 @@ def test_a_bad_value_gives_one_line_before_the_network_is_built(folder, monkeypa
     if (name, value) in [*harmless, ("class_names", {})]:
         assert len(fastcnn.load(folder).predict(TEXTS[:2])) == 2
         return
-    monkeypatch.setattr(storage, "build_network", None)
+    monkeypatch.setattr(storage, "Model", None)
     with pytest.raises(ValueError, match=r"damaged|upgrade") as caught:
         fastcnn.load(folder)
     assert "\n" not in str(caught.value)
@@ -177,7 +177,7 @@ def test_a_character_models_length_must_fit_its_weights(tmp_path, monkeypatch, l
     manifest["max_length"] = manifest["network"]["length"] = length
     manifest["text"]["characters"]["length"] = length
     (tmp_path / "model.json").write_text(json.dumps(manifest))
-    monkeypatch.setattr(storage, "build_network", None)
+    monkeypatch.setattr(storage, "Model", None)
     with pytest.raises(ValueError, match=f"length is {length}, not a whole number"):
         fastcnn.load(tmp_path)
 

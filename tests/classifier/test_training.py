@@ -8,10 +8,11 @@ import torch
 
 import fastcnn
 from fastcnn import Classifier
+from fastcnn.runtime.examples import Examples
 from fastcnn.training import loop
-from fastcnn.training.examples import Examples, hold_out
 from fastcnn.training.learner import TextCNNLearner
 from fastcnn.training.optimizers import ADADELTA, RowAdadelta
+from fastcnn.training.splits import hold_out
 from tests.classifier.sample import LABELS, SAMPLE, SMALL, TEXTS, same_weights
 
 

@@ -143,9 +143,9 @@ def test_classifier_trains_on_the_gpu_and_its_model_opens_on_the_cpu(optimizer, 
     sizes = {"embed_dim": 16, "num_filters": 16, "epochs": 8, "batch_size": 16}
     rate = 1.0 if optimizer == "adadelta" else 0.01
     classifier = fastcnn.Classifier(
-        tokenizer="english", optimizer=optimizer, learning_rate=rate, **sizes
+        tokenizer="english", optimizer=optimizer, learning_rate=rate, device="cuda", **sizes
     ).fit(texts, labels)
-    assert classifier.fitted.device.type == "cuda"
+    assert classifier.fitted.network.fc.weight.is_cuda
     assert classifier.predict(texts[:2]).tolist() == [0, 1]
     assert len(classifier.explain(texts[:2])) == 2
     classifier.save(tmp_path)

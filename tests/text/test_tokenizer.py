@@ -88,14 +88,6 @@ def test_vocabulary_pairs_and_padding():
     assert encoded.padded(4, 2).tolist() == [[5, 3, UNKNOWN, PAD], [PAD] * 4, [3, PAD, PAD, PAD]]
 
 
-@pytest.mark.parametrize("text", ["", "a c", "c a c b z a c"])
-def test_one_text_is_encoded_as_in_a_batch(text):
-    corpus = Corpus.read(Tokenizer("english"), ["b a c", "a c b"], 9, 1)
-    vocabulary, _ = corpus.vocabulary(1, 100, 2, 100)
-    expected = vocabulary.encode([text], 6).padded(6, 2)
-    np.testing.assert_array_equal(vocabulary.encode_one(text, 6, 2), expected)
-
-
 def test_a_user_dictionary_is_read_once_and_not_for_each_text():
     class Counted(tuple):
         reads = 0

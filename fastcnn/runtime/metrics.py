@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from fastcnn.pipeline.labels import Label, Labels
+from fastcnn.runtime.labels import Label, Labels
 
 MAX_PRINTED_MATRIX = 20  # classes
 MAX_MATRIX = 2000

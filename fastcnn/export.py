@@ -1,7 +1,6 @@
 """A model as an ONNX graph of standard operators, with the vocabulary that feeds it."""
 
 import contextlib
-import copy
 import importlib.util
 import logging
 import warnings
@@ -13,9 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from fastcnn.datafiles.lines import StrPath
-from fastcnn.pipeline.model import Model
-from fastcnn.pipeline.storage import describe_text
-from fastcnn.pipeline.writing import json_bytes, write_atomically
+from fastcnn.networks.build import build_network
+from fastcnn.runtime.model import Model
+from fastcnn.runtime.storage import describe_text
+from fastcnn.runtime.writing import json_bytes, write_atomically
 from fastcnn.text.lexicon import PAD, UNKNOWN
 from fastcnn.text.vocabulary import Vocabulary
 
@@ -25,9 +25,9 @@ class _Graph(nn.Module):
 
     def __init__(self, model: Model) -> None:
         super().__init__()
-        self.network = copy.deepcopy(model.module).cpu()
+        self.network = build_network(model.architecture, model.weights())
         self.margin, self.max_length = model.margin, model.max_length
-        self.probabilities = model.probabilities
+        self.is_multi = model.labels.is_multi
 
     def forward(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         width: Any = self.max_length
@@ -35,7 +35,7 @@ class _Graph(nn.Module):
             width = torch.sym_min(ids.shape[1] + self.margin, self.max_length)
         padded = nn.functional.pad(ids, (0, self.margin), value=PAD)
         logits = self.network(padded[:, :width])
-        return logits, self.probabilities(logits)
+        return logits, logits.sigmoid() if self.is_multi else logits.softmax(1)
 
 
 @contextlib.contextmanager

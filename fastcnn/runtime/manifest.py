@@ -4,10 +4,9 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor
-
-from fastcnn.pipeline.labels import INDICATOR, SETS, SINGLE, Label
-from fastcnn.pipeline.model import FAMILIES, TEXTCNN
+from fastcnn.networks.architecture import FAMILIES, TABLE, TEXTCNN
+from fastcnn.runtime.labels import INDICATOR, SETS, SINGLE, Label
+from fastcnn.runtime.scorer import Arrays
 
 _TEXTCNN_KEYS = {"vocab_size", "embed_dim", "kernel_sizes", "num_filters", "padding"}
 _CHARACTER_KEYS = {"alphabet_size", "length"}
@@ -44,7 +43,7 @@ def _textcnn_shapes(network: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
     )
     rows, dim = (_count(key, network[key]) for key in ("vocab_size", "embed_dim"))
     counts, pads = (_for_each_width(k, network[k], len(widths)) for k in ("num_filters", "padding"))
-    shapes: dict[str, tuple[int, ...]] = {"embedding.weight": (rows, dim)}
+    shapes: dict[str, tuple[int, ...]] = {TABLE: (rows, dim)}
     for index, (width, count, pad) in enumerate(zip(widths, counts, pads, strict=True)):
         shape = (_count("num_filters", count), 1, _count("kernel_sizes", width), dim)
         shapes |= {f"convs.{index}.weight": shape, f"convs.{index}.bias": (count,)}
@@ -53,7 +52,7 @@ def _textcnn_shapes(network: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
     return shapes | {"fc.weight": (classes, sum(counts)), "fc.bias": (classes,)}
 
 
-def check_network(network: Mapping[str, Any], weights: Mapping[str, Tensor]) -> None:
+def check_network(network: Mapping[str, Any], weights: Arrays) -> None:
     """Raise unless `network` describes these weights, so that building it costs what they do."""
     family, dropout = network["family"], network["dropout"]
     _require(family in FAMILIES, "family", family, f"one of {', '.join(FAMILIES)}")
@@ -66,11 +65,11 @@ def check_network(network: Mapping[str, Any], weights: Mapping[str, Tensor]) -> 
     _require(network.keys() <= keys, "network", sorted(network.keys() - keys), "known settings")
     _require(type(dropout) in (int, float) and 0 <= dropout <= 1, "dropout", dropout, "from 0 to 1")
     _count("num_classes", network["num_classes"])
-    found = {name: tuple(tensor.shape) for name, tensor in weights.items()}
+    found = {name: tuple(array.shape) for name, array in weights.items()}
     if family == TEXTCNN:
         expected = _textcnn_shapes(network)
     else:
-        size = sum(tensor.numel() for tensor in weights.values())
+        size = sum(array.size for array in weights.values())
         _count("length", network["length"], 1, size // _WEIGHTS_PER_CHARACTER)
         filters, _, width = found["convs.0.weight"]
         first = (filters, _count("alphabet_size", network["alphabet_size"]), width)

@@ -7,13 +7,12 @@ the text. Grouping the terms by window therefore accounts for the whole logit, e
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import torch
+import numpy as np
 
-from fastcnn.pipeline.labels import Label
-from fastcnn.pipeline.model import Model
-from fastcnn.reference import TextCNN
+from fastcnn.runtime.labels import Label
+from fastcnn.runtime.model import Model
+from fastcnn.runtime.scorer import layers_of
 from fastcnn.text.vocabulary import Vocabulary
 
 
@@ -38,27 +37,26 @@ class Explanation:
     phrases: list[Phrase]
 
 
-@torch.no_grad()
 def explain(model: Model, texts: Sequence[str], label: Label | None = None) -> list[Explanation]:
-    network, vocabulary = model.module, model.encoder
-    if not isinstance(network, TextCNN) or not isinstance(vocabulary, Vocabulary):
+    vocabulary = model.encoder
+    if not isinstance(vocabulary, Vocabulary):
         raise ValueError("only a TextCNN can be explained: a character model has no such windows")
     if label is not None and label not in model.labels.index:
         known = ", ".join(map(repr, model.labels.classes[:20]))
         raise ValueError(f"the model has no label {label!r}; its labels are {known}")
+    weights = model.weights()
     # Each filter's width, and the padding that its window's start is counted from.
-    convs: list[Any] = list(network.convs)
-    reaches = [(c.kernel_size[0], c.padding[0]) for c in convs for _ in range(c.out_channels)]
+    layers = layers_of(model.architecture, weights)
+    reaches = [(layer.weight.shape[1], layer.padding) for layer in layers for _ in layer.bias]
     explanations = []
     for rows, ids in model.batches(texts):
-        features, starts = network.winning_windows(ids.to(model.device))
-        logits = network.fc(features)
-        probabilities = model.probabilities(logits)
+        logits, features, starts = model.scorer.winning_windows(ids)
+        probabilities = model.labels.probabilities(logits)
         for row, text in enumerate(texts[rows]):
             index = int(logits[row].argmax()) if label is None else model.labels.index[label]
             spans = vocabulary.tokenizer.spans(text, model.max_length)
             is_pair = (ids[row] >= len(vocabulary.tokens)).tolist()
-            terms = (features[row].double() * network.fc.weight[index]).tolist()
+            terms = (features[row].astype(np.float64) * weights["fc.weight"][index]).tolist()
             totals: dict[tuple[int, int], float] = defaultdict(float)
             for (width, pad), start, term in zip(reaches, starts[row].tolist(), terms, strict=True):
                 if term:
@@ -73,7 +71,7 @@ def explain(model: Model, texts: Sequence[str], label: Label | None = None) -> l
                     model.labels.classes[index],
                     float(probabilities[row, index]),
                     float(logits[row, index]),
-                    float(network.fc.bias[index]),
+                    float(weights["fc.bias"][index]),
                     sorted(phrases, key=lambda phrase: -phrase.contribution),
                 )
             )

@@ -10,22 +10,22 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
 import safetensors
-import safetensors.torch
-import torch
+import safetensors.numpy
 
 import fastcnn
 from fastcnn.datafiles.dataset import Source
 from fastcnn.datafiles.layout import Layout
 from fastcnn.datafiles.lines import StrPath
-from fastcnn.pipeline.labels import Labels
-from fastcnn.pipeline.manifest import check_manifest, check_network
-from fastcnn.pipeline.model import Model, build_network
-from fastcnn.pipeline.writing import json_bytes, locked, remove_partial_files, write_atomically
+from fastcnn.networks.device import UnusableDevice
+from fastcnn.runtime.labels import Labels
+from fastcnn.runtime.manifest import check_manifest, check_network
+from fastcnn.runtime.model import Model
+from fastcnn.runtime.writing import json_bytes, locked, remove_partial_files, write_atomically
 from fastcnn.text.alphabet import CharEncoder
 from fastcnn.text.segmenters import Cut
 from fastcnn.text.tokenizer import CUSTOM, Tokenizer
@@ -36,6 +36,7 @@ FORMAT_VERSION = 2
 MANIFEST = "model.json"
 _WEIGHTS = re.compile(r"weights-[0-9a-f]{16}\.safetensors")
 _PAIRS = "vocabulary.pairs"
+_DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "I32": "<i4"}
 _LOCK = ".fastcnn-saving.lock"
 
 
@@ -43,11 +44,8 @@ class Occupied(ValueError):
     """Saving would replace something that it was not asked to."""
 
 
-def _weights_name(blocks: Iterable[bytes]) -> str:
-    digest = hashlib.sha256()
-    for block in blocks:
-        digest.update(block)
-    return f"weights-{digest.hexdigest()[:16]}.safetensors"
+def _weights_name(weights: bytes) -> str:
+    return f"weights-{hashlib.sha256(weights).hexdigest()[:16]}.safetensors"
 
 
 def holds_model(folder: StrPath) -> bool:
@@ -78,25 +76,23 @@ def describe_text(model: Model) -> dict[str, Any]:
     }
 
 
-def save(model: Model, folder: StrPath, replace: bool = True) -> None:
-    holds_model(folder)
-    folder = Path(folder)
-    tensors = {name: t.cpu().contiguous() for name, t in model.module.state_dict().items()}
+def saved_form(model: Model) -> tuple[dict[str, Any], bytes]:
+    """What the folder's two files hold: the description, and the weights."""
+    arrays = dict(model.weights())
     try:
-        check_network(model.architecture, tensors)
+        check_network(model.architecture, arrays)
     except ValueError as error:
         raise ValueError(
             f"the network was changed so that it could not be loaded: {error}"
         ) from None
     if isinstance(model.encoder, Vocabulary):
-        tensors[_PAIRS] = torch.from_numpy(model.encoder.pairs)
-    weights = safetensors.torch.save(tensors)
-    name = _weights_name([weights])
+        arrays[_PAIRS] = model.encoder.pairs
+    weights = safetensors.numpy.save({k: np.ascontiguousarray(v) for k, v in arrays.items()})
     manifest = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
         "written_by": fastcnn.__version__,
-        "weights": name,
+        "weights": _weights_name(weights),
         "labels": dataclasses.asdict(model.labels),
         "network": model.architecture,
         "max_length": model.max_length,
@@ -105,7 +101,13 @@ def save(model: Model, folder: StrPath, replace: bool = True) -> None:
         "history": model.history,
         "text": describe_text(model),
     }
-    description = json_bytes(manifest)
+    return manifest, weights
+
+
+def save(model: Model, folder: StrPath, replace: bool = True) -> None:
+    holds_model(folder)
+    manifest, weights = saved_form(model)
+    folder, name, description = Path(folder), manifest["weights"], json_bytes(manifest)
     folder.mkdir(parents=True, exist_ok=True)
     with locked(folder / _LOCK):
         if holds_model(folder) and not replace:
@@ -141,36 +143,48 @@ def _read_manifest(folder: Path, stream: BinaryIO) -> dict[str, Any]:
         raise ValueError(f"{path} is damaged or cut short: {error}") from None
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise ValueError(f"{path} does not describe a fastcnn model")
+    _upgrade(manifest, folder)
+    return manifest
+
+
+def _upgrade(manifest: dict[str, Any], origin: object) -> None:
+    """Rewrite an earlier format's description as today's."""
     version = manifest.get("format_version")
     if type(version) is not int or version < 1:
-        raise ValueError(f"{folder} is damaged: format_version is {version!r:.60}")
+        raise ValueError(f"{origin} is damaged: format_version is {version!r:.60}")
     if version > FORMAT_VERSION:
         raise ValueError(
-            f"{folder} has model format {version}, but fastcnn {fastcnn.__version__} reads only "
+            f"{origin} has model format {version}, but fastcnn {fastcnn.__version__} reads only "
             f"formats up to {FORMAT_VERSION}; upgrade fastcnn"
         )
     if version == 1 and isinstance(text := manifest.get("text"), dict):
         text["normalization"] = None
-    return manifest
 
 
-def _read_weights(folder: Path, name: str) -> dict[str, torch.Tensor]:
-    """They map the file, so the model must keep only copies of them."""
+def _read_weights(folder: Path, name: str) -> bytes:
     if not _WEIGHTS.fullmatch(name):
         raise ValueError(f"weights is {name!r:.60}, not the name of a weights file")
     try:
-        with open(folder / name, "rb") as stream:
-            tensors = safetensors.torch.load_file(folder / name)
-            if _weights_name(iter(lambda: stream.read(1 << 16), b"")) == name:
-                return tensors
+        weights = (folder / name).read_bytes()
     except FileNotFoundError:
         raise ValueError(f"{name} is missing") from None
-    except (safetensors.SafetensorError, RuntimeError):
-        pass
-    raise ValueError(f"{name} is cut short or altered")
+    if _weights_name(weights) != name:
+        raise ValueError(f"{name} is cut short or altered")
+    return weights
 
 
-def _read_files(folder: Path) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+def _arrays(weights: bytes) -> dict[str, Any]:
+    """A network that its user gave another floating-point type is read as float32."""
+    arrays = {}
+    for name, tensor in safetensors.deserialize(weights):
+        array = np.frombuffer(tensor["data"], _DTYPES[tensor["dtype"]]).reshape(tensor["shape"])
+        if tensor["dtype"] == "BF16":  # the high half of a float32
+            array = (array.astype(np.uint32) << 16).view(np.float32)
+        arrays[name] = array.astype(np.float32, copy=False) if array.dtype.kind == "f" else array
+    return arrays
+
+
+def _read_files(folder: Path) -> tuple[dict[str, Any], bytes]:
     """The description and the weights of one and the same save."""
     path = folder / MANIFEST
     if not path.is_file():
@@ -186,30 +200,51 @@ def _read_files(folder: Path) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
                     raise ValueError(f"{folder} is damaged: {error}") from None
 
 
-def load(folder: StrPath, cut: Cut | None = None) -> Model:
-    folder = Path(folder)
-    manifest, tensors = _read_files(folder)
+def load(folder: StrPath, cut: Cut | None = None, **placement: Any) -> Model:
+    """`placement` is the model's `device` and `memory_budget`."""
+    return _checked_model(folder, *_read_files(Path(folder)), cut, placement)
+
+
+def from_saved_form(
+    manifest: dict[str, Any], weights: bytes, cut: Cut | None, placement: dict[str, Any]
+) -> Model:
+    origin = "the pickled model"
+    _upgrade(manifest, origin)
+    return _checked_model(origin, manifest, weights, cut, placement)
+
+
+def _checked_model(
+    origin: object,
+    manifest: dict[str, Any],
+    weights: bytes,
+    cut: Cut | None,
+    placement: dict[str, Any],
+) -> Model:
     text = manifest.get("text")
     is_custom = isinstance(text, dict) and text.get("tokenizer") == CUSTOM
     if is_custom and not callable(cut):
         raise ValueError(
-            f"{folder} was trained with a tokenizer function, and code is never saved; pass it "
+            f"{origin} was trained with a tokenizer function, and code is never saved; pass it "
             "again, as fastcnn.load(path, tokenizer=...) or --tokenizer module:function"
         )
     if cut is not None and not is_custom:
-        raise ValueError(f"{folder} has its own tokenizer, so another cannot be given")
+        raise ValueError(f"{origin} has its own tokenizer, so another cannot be given")
     try:
-        return _assemble(manifest, tensors, cut)
+        return _assemble(manifest, _arrays(weights), cut, placement)
+    except UnusableDevice:
+        raise
     except KeyError as error:
-        raise ValueError(f"{folder} is damaged: {error} is missing") from None
-    except (TypeError, ValueError, IndexError, RuntimeError) as error:
-        raise ValueError(f"{folder} is damaged: {' '.join(str(error).split())}") from None
+        raise ValueError(f"{origin} is damaged: {error} is missing") from None
+    except (TypeError, ValueError, IndexError, RuntimeError, safetensors.SafetensorError) as error:
+        raise ValueError(f"{origin} is damaged: {' '.join(str(error).split())}") from None
 
 
-def _assemble(manifest: dict[str, Any], tensors: dict[str, torch.Tensor], cut: Cut | None) -> Model:
+def _assemble(
+    manifest: dict[str, Any], arrays: dict[str, Any], cut: Cut | None, placement: dict[str, Any]
+) -> Model:
     check_manifest(manifest)
-    architecture, text, pairs = manifest["network"], manifest["text"], tensors.pop(_PAIRS, None)
-    check_network(architecture, tensors)
+    architecture, text, pairs = manifest["network"], manifest["text"], arrays.pop(_PAIRS, None)
+    check_network(architecture, arrays)
     encoder: Vocabulary | CharEncoder
     if pairs is None:
         encoder = CharEncoder(**text["characters"])
@@ -217,12 +252,11 @@ def _assemble(manifest: dict[str, Any], tensors: dict[str, torch.Tensor], cut: C
     else:
         words = (text["stop_words"], text["dictionary"])
         tokenizer = Tokenizer(text["tokenizer"], *words, cut, text["normalization"] == "NFC")
-        encoder = Vocabulary(tokenizer, text["tokens"], pairs.numpy().copy())
+        encoder = Vocabulary(tokenizer, text["tokens"], pairs)
         fits = len(encoder) == architecture["vocab_size"]
     if not fits:
         raise ValueError("its vocabulary does not fit its weights")
-    network, labels = build_network(architecture, tensors), Labels(**manifest["labels"])
     layout = manifest["source"]["layout"]
     source = Source(layout and Layout(**layout), manifest["source"]["class_names"])
-    records = (manifest["settings"], manifest["history"], source)
-    return Model(encoder, manifest["max_length"], architecture, network, labels, *records)
+    records = (Labels(**manifest["labels"]), manifest["settings"], manifest["history"], source)
+    return Model(encoder, manifest["max_length"], architecture, arrays, *records, **placement)

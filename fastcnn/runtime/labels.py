@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fastcnn.text.composition import compose
 from fastcnn.text.ragged import Ragged
 
 Label = str | int | float | bool
+Ranking = tuple[list[Label], list[float]]  # labels and their probabilities, likeliest first
 
 SINGLE = "single"  # one label for each text
 SETS = "sets"  # a list of labels for each text
@@ -135,9 +137,23 @@ class Labels:
         # Objects, so that a million predictions share their strings and print as plain ones.
         return np.array(self.classes, object if isinstance(self.classes[0], str) else None)
 
+    def by_name(self) -> dict[str, Label]:
+        """Files and options spell labels as text, but a model fitted in Python may have numbers."""
+        names: dict[str, Label] = {str(x).lower(): x for x in self.classes if isinstance(x, bool)}
+        names |= {compose(str(label)): label for label in self.classes}
+        return names | {str(label): label for label in self.classes}
+
     def encode(self, rows: Sequence[list[Label]]) -> Ragged:
         ids = [self.index[label] for row in rows for label in row]
         return Ragged(np.array(ids, np.int32), np.array([len(row) for row in rows], np.int32))
+
+    def probabilities(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
+        """The softmax, or with several labels to a text the sigmoid."""
+        if self.is_multi:
+            return np.exp(-np.logaddexp(0, -logits))
+        shares = np.exp(logits - logits.max(1, keepdims=True))
+        shares /= shares.sum(1, keepdims=True)
+        return shares
 
     def chosen(self, logits: NDArray[np.float32]) -> NDArray[np.bool_]:
         """For several labels: those over 0.5, or the likeliest if a text always has one."""
@@ -151,3 +167,25 @@ class Labels:
         if not self.is_multi:
             return self.array[logits.argmax(1)[:, None]].tolist()
         return [self.array[row].tolist() for row in self.chosen(logits)]
+
+    def ranked(self, logits: NDArray[np.float32], count: int | None) -> list[Ranking]:
+        """Each text's `count` likeliest labels, or else those that `decide` gives."""
+        is_fixed = count is not None or not self.is_multi
+        counts = None if is_fixed else self.chosen(logits).sum(1)
+        most = min(count or 1, len(self.classes)) if counts is None else counts.max(initial=1)
+        order = _largest(logits, most)
+        labels = self.array[order].tolist()
+        shares = np.take_along_axis(self.probabilities(logits), order, 1)
+        pairs = zip(labels, shares.astype(float).round(6).tolist(), strict=True)
+        if counts is None:
+            return list(pairs)
+        return [(a[:size], b[:size]) for (a, b), size in zip(pairs, counts.tolist(), strict=True)]
+
+
+def _largest(scores: NDArray[np.float32], count: int) -> NDArray[np.intp]:
+    """The columns of each row's `count` largest scores, largest first."""
+    if count == 1:
+        return scores.argmax(1)[:, None]
+    columns = np.sort(np.argpartition(-scores, count - 1)[:, :count])
+    order = np.argsort(-np.take_along_axis(scores, columns, 1), kind="stable")
+    return np.take_along_axis(columns, order, 1)

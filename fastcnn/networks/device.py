@@ -1,12 +1,20 @@
 """The device that a model trains or predicts on."""
 
 import os
+from typing import TYPE_CHECKING
 
-import torch
+if TYPE_CHECKING:
+    import torch
 
 
-def choose_device(name: str | None) -> torch.device:
+class UnusableDevice(ValueError):
+    """The device that was asked for is not there, or does not work."""
+
+
+def choose_device(name: str | None) -> "torch.device":
     """`name`, or this process's GPU if there is one."""
+    import torch
+
     if name is None:
         if not torch.cuda.is_available():
             return torch.device("cpu")
@@ -18,5 +26,5 @@ def choose_device(name: str | None) -> torch.device:
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).splitlines()[0]
-        raise ValueError(f"device {name!r} cannot be used: {reason}") from None
+        raise UnusableDevice(f"device {name!r} cannot be used: {reason}") from None
     return device

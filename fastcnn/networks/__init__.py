@@ -1,0 +1,1 @@
+"""A classifier's networks as torch modules. `build` and `scorer` import torch."""

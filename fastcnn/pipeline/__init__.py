@@ -1,1 +1,0 @@
-"""A trained classifier: its labels, network, saved form, explanations and export."""

@@ -1,0 +1,1 @@
+"""A trained model as arrays: prediction, explanations, metrics and its saved form. Numpy only."""
