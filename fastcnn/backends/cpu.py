@@ -1,4 +1,4 @@
-"""The SIMD kernels of csrc/cpu."""
+"""The SIMD kernels of csrc/core."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastcnn.backends.records import ConvInputs, Gradients, LrnOptions, Network, Wanted
 from fastcnn.backends.support import pages
-from fastcnn.backends.support.adam import AdamTables, RowMarks, StepConstants
+from fastcnn.backends.support.adam import AdamTables, RowHistory, StepConstants
 from fastcnn.backends.support.native import load_failure
 
 _failure = load_failure("_cpu", "a C++17 compiler")
@@ -20,7 +20,7 @@ LEVELS = ("portable", "avx2", "avx512")
 # PyTorch's choice, so that ATEN_CPU_CAPABILITY holds both libraries to one instruction set.
 level = {"AVX512": "avx512", "AVX2": "avx2"}.get(torch.backends.cpu.get_cpu_capability(), LEVELS[0])
 
-_TABLE_FORMS = {"none": 0, "dense": 1, "sparse": 2}  # as in conv_pool_backward.cpp
+_TABLE_FORMS = {"none": 0, "dense": 1, "sparse": 2}  # as in csrc/torch/conv_pool.cpp
 
 
 def why_not(device_type: str, dtype: torch.dtype) -> str | None:
@@ -107,9 +107,9 @@ def lrn_backward(grad: Tensor, x: Tensor, options: LrnOptions) -> Tensor:
 
 
 def adam_rows(
-    tables: AdamTables, rows: Tensor, values: Tensor, marks: RowMarks, step: StepConstants
+    tables: AdamTables, rows: Tensor, values: Tensor, history: RowHistory, step: StepConstants
 ) -> None:
-    call("adam_rows", *tables, rows, values, *marks, step)
+    call("adam_rows", *tables, rows, values, *history, step)
 
 
 class _Characters:

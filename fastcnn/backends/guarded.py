@@ -17,7 +17,7 @@ from fastcnn import backends
 from fastcnn.backends.interface import Backend, Tabulated, network_logits
 from fastcnn.backends.records import ConvInputs, Gradients, LrnOptions, Network, Wanted
 from fastcnn.backends.support import gpu
-from fastcnn.backends.support.adam import AdamTables, RowMarks, StepConstants
+from fastcnn.backends.support.adam import AdamTables, RowHistory, StepConstants
 from fastcnn.backends.support.self_check import CannotCheck
 
 Result = TypeVar("Result")
@@ -102,9 +102,9 @@ def lrn_backward(grad: Tensor, x: Tensor, options: LrnOptions) -> Tensor:
 
 
 def adam_rows(
-    tables: AdamTables, rows: Tensor, values: Tensor, marks: RowMarks, step: StepConstants
+    tables: AdamTables, rows: Tensor, values: Tensor, history: RowHistory, step: StepConstants
 ) -> None:
-    _first_that_works(rows, lambda backend: backend.adam_rows(tables, rows, values, marks, step))
+    _first_that_works(rows, lambda backend: backend.adam_rows(tables, rows, values, history, step))
 
 
 class _Tabulated:

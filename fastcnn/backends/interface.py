@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fastcnn.backends.records import ConvInputs, Gradients, LrnOptions, Network, Wanted
-from fastcnn.backends.support.adam import AdamTables, RowMarks, StepConstants
+from fastcnn.backends.support.adam import AdamTables, RowHistory, StepConstants
 
 
 class Tabulated(Protocol):
@@ -93,7 +93,12 @@ class Backend(Protocol):
         """The gradient of `lrn_forward` for `x`."""
 
     def adam_rows(
-        self, tables: AdamTables, rows: Tensor, values: Tensor, marks: RowMarks, step: StepConstants
+        self,
+        tables: AdamTables,
+        rows: Tensor,
+        values: Tensor,
+        history: RowHistory,
+        step: StepConstants,
     ) -> None:
         """See `support.adam.adam_rows`, which defines it."""
 

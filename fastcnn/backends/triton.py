@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastcnn.backends.records import Network
 from fastcnn.backends.support import gpu, self_check
-from fastcnn.backends.support.adam import AdamTables, RowMarks, StepConstants
+from fastcnn.backends.support.adam import AdamTables, RowHistory, StepConstants
 from fastcnn.backends.support.row_sums import sum_repeats
 from fastcnn.torch_private import convolutions_use_tf32
 
@@ -53,7 +53,7 @@ def _launch_failure() -> str | None:
 
 
 def adam_rows(
-    tables: AdamTables, rows: Tensor, values: Tensor, marks: RowMarks, step: StepConstants
+    tables: AdamTables, rows: Tensor, values: Tensor, history: RowHistory, step: StepConstants
 ) -> None:
     device, width = tables.weights.get_device(), tables.weights.shape[1]
     kind = (adam.AdamRows, device, width, *gpu.alignments(*tables))
@@ -62,7 +62,7 @@ def adam_rows(
         if not checked:
             self_check.adam(partial(_adam_rows, launcher), tables)
             checked.add("adam")
-        _adam_rows(launcher, tables, rows, values, marks, step)
+        _adam_rows(launcher, tables, rows, values, history, step)
 
 
 def _adam_rows(
@@ -70,11 +70,11 @@ def _adam_rows(
     tables: AdamTables,
     rows: Tensor,
     values: Tensor,
-    marks: RowMarks,
+    history: RowHistory,
     step: StepConstants,
 ) -> None:
-    sums = sum_repeats(rows, values, marks.slots)
-    launcher((*tables, sums, marks.stamps, marks.levels, marks.slots), step)
+    sums = sum_repeats(rows, values, history.slots)
+    launcher((*tables, sums, history.stamps, history.levels, history.slots), step)
 
 
 class _Form(NamedTuple):

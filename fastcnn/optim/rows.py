@@ -11,7 +11,7 @@ from torch.autograd.graph import increment_version
 
 from fastcnn import backends
 from fastcnn.backends.support import pages
-from fastcnn.backends.support.adam import AdamTables, RowMarks, StepConstants, decays
+from fastcnn.backends.support.adam import AdamTables, RowHistory, StepConstants, decays
 from fastcnn.torch_private import edit_count, rows_and_values
 
 # An idle row is left alone once all its remaining updates add up to less than this for each step
@@ -32,7 +32,7 @@ def suits_rows(group: dict[str, Any], param: Any) -> bool:
         and param.dtype == torch.float32
         and param.is_contiguous()
         and param.numel() >= SMALLEST_TABLE
-        and not param.is_mps  # it has no float64 for the marks
+        and not param.is_mps  # it has no float64 for the history
         and group["eps"] > 0
         and not any(map(group.get, ("weight_decay", "amsgrad", "capturable", "differentiable")))
     )
@@ -50,14 +50,14 @@ def step_rows(group: dict[str, Any], param: Any, state: dict[str, Any]) -> None:
     if param.dim() != 2:
         tables = AdamTables(*(table.view(len(param), -1) for table in tables))
         values = values.view(len(rows), tables.weights.shape[1])
-    kernels.adam_rows(tables, rows, values, idle.marks, idle.advance(group))
+    kernels.adam_rows(tables, rows, values, idle.history, idle.advance(group))
     state["step"] += 1
     idle.made_for = _situation(backend, param, state)
     increment_version(param)
 
 
 def _situation(backend: str, param: Tensor, state: dict[str, Any]) -> tuple[Any, ...]:
-    """What the marks depend on. Users move and resize tables, and reset the count in place."""
+    """What the history depends on. Users move and resize tables, and reset the count in place."""
     step = state["step"]
     return backend, param.device, param.shape, step.item() if step.is_cpu else edit_count(step)
 
@@ -65,7 +65,7 @@ def _situation(backend: str, param: Tensor, state: dict[str, Any]) -> tuple[Any,
 def update_idle_moments(state: dict[str, Any]) -> None:
     """Apply the decay that idle rows' moments are owed, which leaves PyTorch's own state."""
     if idle := state.pop(_KEY, None):
-        stamps = idle.marks.stamps.to(state["exp_avg"].device)
+        stamps = idle.history.stamps.to(state["exp_avg"].device)
         factors = decays(stamps, idle.clock1, idle.clock2)
         for name, decay in zip(("exp_avg", "exp_avg_sq"), factors, strict=True):
             moment = state[name][: len(decay)]  # rows appended since then are owed nothing
@@ -102,13 +102,13 @@ def shared_state(param: Tensor, state: dict[str, Any]) -> dict[str, Any]:
 
 
 class _IdleRows:
-    """The marks of one table's rows, and the running sums of logarithms that they refer to."""
+    """The history of one table's rows, and the running sums of logarithms that they refer to."""
 
     def __init__(self, param: Tensor, state: dict[str, Any]) -> None:
         self.made_for: tuple[Any, ...] = ()
         # Also kept on the host, as reading a GPU's count would wait for it.
         self.steps = int(state.get("step", 0))
-        self.marks = RowMarks.create(len(param), param.device, self.steps, moving=bool(state))
+        self.history = RowHistory.create(len(param), param.device, self.steps, moving=bool(state))
         if not state:
             state["step"] = param.new_zeros(())
             state["exp_avg"], state["exp_avg_sq"] = pages.lazy_zeros(param), pages.lazy_zeros(param)
@@ -116,7 +116,7 @@ class _IdleRows:
         self.correction2, self.eps = 1.0, 0.0
 
     def to(self, *_: Any, **__: Any) -> "_IdleRows":
-        """For loops that move every entry of the state. The next step moves the marks."""
+        """For loops that move every entry of the state. The next step moves the history."""
         return self
 
     def advance(self, group: dict[str, Any]) -> StepConstants:
@@ -146,5 +146,5 @@ class _IdleRows:
             clock1=self.clock1,
             clock2=self.clock2,
             fade_clock=self.fade_clock,
-            due_level=self.fade_clock + slowest,
+            rest_level=self.fade_clock + slowest,
         )

@@ -1,6 +1,6 @@
 """Adam on the rows of a table that have a gradient or are still moving.
 
-One launch covers the table, so the host never learns how many rows are due. A program whose rows
+One launch covers the table, so the host never learns how many rows are moving. A program whose rows
 are all at rest reads 12 bytes for each and ends.
 """
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastcnn_kernels.runtime import Kernel, cdiv
 
-# One 16-byte access per thread and tensor. A thread then holds one row's float64 marks, not all
+# One 16-byte access per thread and tensor. A thread then holds one row's float64 history, not all
 # eight rows', which keeps the registers few.
 _ROWS, _COLUMNS = 8, 64
 
@@ -34,7 +34,7 @@ def _adam_rows(
     clock1: tl.float64,
     clock2: tl.float64,
     fade_clock: tl.float64,
-    due_level: tl.float64,
+    rest_level: tl.float64,
     WIDTH: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
@@ -42,19 +42,22 @@ def _adam_rows(
     rows = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     inside = rows < row_count
     slots = tl.load(slots_ptr + rows, inside, other=-1).to(tl.int64)
-    fed = slots >= 0
-    due = fed | (inside & (tl.load(levels_ptr + rows, inside, other=0.0) >= due_level))
-    if tl.max(due.to(tl.int32)) > 0:
+    has_grad = slots >= 0
+    moving = has_grad | (inside & (tl.load(levels_ptr + rows, inside, other=0.0) >= rest_level))
+    if tl.max(moving.to(tl.int32)) > 0:
         stamps = stamps_ptr + 3 * rows
-        decay1 = tl.exp(-tl.load(stamps, due, other=0.0) + clock1).to(tl.float32)[:, None]
-        decay2 = tl.exp(-tl.load(stamps + 1, due, other=0.0) + clock2).to(tl.float32)[:, None]
-        age = tl.where(fed, 1.0, -tl.load(stamps + 2, due, other=0.0) + steps + 1)
+        decay1 = tl.exp(-tl.load(stamps, moving, other=0.0) + clock1).to(tl.float32)[:, None]
+        decay2 = tl.exp(-tl.load(stamps + 1, moving, other=0.0) + clock2).to(tl.float32)[:, None]
+        age = tl.where(has_grad, 1.0, -tl.load(stamps + 2, moving, other=0.0) + steps + 1)
         speeds = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
         squares = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
         for start in range(0, WIDTH, BLOCK_COLUMNS):
             columns = start + tl.arange(0, BLOCK_COLUMNS)[None, :]
             at = rows[:, None] * WIDTH + columns
-            visited, written = due[:, None] & (columns < WIDTH), fed[:, None] & (columns < WIDTH)
+            visited, written = (
+                moving[:, None] & (columns < WIDTH),
+                has_grad[:, None] & (columns < WIDTH),
+            )
             grad = tl.load(sums_ptr + slots[:, None] * WIDTH + columns, written, other=0.0)
             mean = tl.load(exp_avg_ptr + at, visited, other=0.0) * decay1 + gain1 * grad
             square = tl.load(exp_avg_sq_ptr + at, visited, other=0.0) * decay2 + gain2 * grad * grad
@@ -68,12 +71,12 @@ def _adam_rows(
         size = tl.clamp(tl.sqrt(tl.sum(squares, 1) / WIDTH), 1e-37, 1.0)
         level = tl.log((tl.max(speeds, 1) / size).to(tl.float64) / age) + fade_clock
 
-        tl.debug_barrier()  # every thread has read the marks before any changes
-        tl.store(levels_ptr + rows, tl.where(level == level, level, float("inf")), due)
-        tl.store(stamps, tl.full((BLOCK_ROWS,), clock1, tl.float64), fed)
-        tl.store(stamps + 1, tl.full((BLOCK_ROWS,), clock2, tl.float64), fed)
-        tl.store(stamps + 2, tl.full((BLOCK_ROWS,), steps, tl.float64), fed)
-        tl.store(slots_ptr + rows, -1, fed)
+        tl.debug_barrier()  # every thread has read the history before any changes
+        tl.store(levels_ptr + rows, tl.where(level == level, level, float("inf")), moving)
+        tl.store(stamps, tl.full((BLOCK_ROWS,), clock1, tl.float64), has_grad)
+        tl.store(stamps + 1, tl.full((BLOCK_ROWS,), clock2, tl.float64), has_grad)
+        tl.store(stamps + 2, tl.full((BLOCK_ROWS,), steps, tl.float64), has_grad)
+        tl.store(slots_ptr + rows, -1, has_grad)
 
 
 class AdamRows:

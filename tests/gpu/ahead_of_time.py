@@ -22,7 +22,7 @@ from fastcnn_kernels import routes, runtime
 from fastcnn.backends import triton as backend
 from fastcnn.backends.records import ConvInputs, LrnOptions, Network, Wanted
 from fastcnn.backends.support import gpu
-from fastcnn.backends.support.adam import AdamTables, RowMarks, StepConstants
+from fastcnn.backends.support.adam import AdamTables, RowHistory, StepConstants
 from tests.gpu.absent import pretend_gpu
 from tests.gpu.routes import taking
 
@@ -94,10 +94,10 @@ def frozen(model, dtype, budget, scale):
 
 
 def adam(width, scale):
-    table, marks = empty(scale[1], width), RowMarks.create(scale[1], torch.device("meta"), 0)
+    table, history = empty(scale[1], width), RowHistory.create(scale[1], torch.device("meta"), 0)
     step = StepConstants(*[float(scale[0])] * len(StepConstants._fields))
     tables = AdamTables(table, table, table)
-    backend.adam_rows(tables, sliced(scale[0]), empty(scale[0], width), marks, step)
+    backend.adam_rows(tables, sliced(scale[0]), empty(scale[0], width), history, step)
 
 
 def misaligned(scale):

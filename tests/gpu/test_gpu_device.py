@@ -160,7 +160,7 @@ def test_nothing_waits_for_the_gpu(gpu_target, small_tables_by_rows, sparse):
     x = torch.randn(4, 256, 9, device="cuda", requires_grad=True)
     optimizer = fastcnn.optim.Adam(model.parameters())
     backward(model, ids)
-    optimizer.step()  # the first one copies its marks to the GPU
+    optimizer.step()  # the first one copies its history to the GPU
     model.zero_grad()
     torch.cuda.set_sync_debug_mode("error")
     try:

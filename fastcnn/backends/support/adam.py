@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fastcnn.backends.support.row_sums import sum_repeats
 
-ROWS_PER_PEAK = 32  # as in csrc/cpu/adam.cpp
+ROWS_PER_PEAK = 32  # as in csrc/core/adam.cpp
 NO_SLOT = -1
 
 
@@ -23,7 +23,7 @@ class AdamTables(NamedTuple):
     exp_avg_sq: Tensor
 
 
-class RowMarks(NamedTuple):
+class RowHistory(NamedTuple):
     """What is kept for each row of a table besides its moments.
 
     stamps: float64 [V, 3]. `clock1`, `clock2` and `steps` when the row's moments were last written.
@@ -42,8 +42,8 @@ class RowMarks(NamedTuple):
     @classmethod
     def create(
         cls, rows: int, device: torch.device, steps: int, moving: bool = False
-    ) -> "RowMarks":
-        """Marks for moments that are current after `steps`, with all rows at rest or `moving`."""
+    ) -> "RowHistory":
+        """For moments that are current after `steps`, with all rows at rest or `moving`."""
         level = math.inf if moving else -math.inf
         levels = torch.full((rows,), level, dtype=torch.float64, device=device)
         stamps = levels.new_tensor([0, 0, steps]).repeat(rows, 1)
@@ -63,7 +63,7 @@ class StepConstants(NamedTuple):
     clock1: float  # of beta1
     clock2: float  # of beta2
     fade_clock: float  # of the least factor by which idle rows have slowed down
-    due_level: float  # idle rows below it would move by less than rounding, and are not visited
+    rest_level: float  # idle rows below it would move by less than rounding, and are not visited
 
 
 def decays(stamps: Tensor, clock1: float, clock2: float) -> tuple[Tensor, Tensor]:
@@ -72,30 +72,34 @@ def decays(stamps: Tensor, clock1: float, clock2: float) -> tuple[Tensor, Tensor
 
 
 def adam_rows(
-    tables: AdamTables, rows: Tensor, values: Tensor, marks: RowMarks, step: StepConstants
+    tables: AdamTables, rows: Tensor, values: Tensor, history: RowHistory, step: StepConstants
 ) -> None:
     """Take one Adam step, in place, on the rows that have a gradient or are still moving.
 
     rows, values: the gradient, int64 [n] with any order and repeats, and float32 [n, D].
     """
     table, exp_avg, exp_avg_sq = tables
-    sums = sum_repeats(rows, values, marks.slots)
-    due = ((marks.levels >= step.due_level) | (marks.slots != NO_SLOT)).nonzero()[:, 0]
-    decay1, decay2 = decays(marks.stamps[due], step.clock1, step.clock2)
-    mean = exp_avg.index_select(0, due).mul_(decay1)
-    square = exp_avg_sq.index_select(0, due).mul_(decay2)
+    sums = sum_repeats(rows, values, history.slots)
+    moving = ((history.levels >= step.rest_level) | (history.slots != NO_SLOT)).nonzero()[:, 0]
+    decay1, decay2 = decays(history.stamps[moving], step.clock1, step.clock2)
+    mean = exp_avg.index_select(0, moving).mul_(decay1)
+    square = exp_avg_sq.index_select(0, moving).mul_(decay2)
 
-    slots = marks.slots[due]
-    fed = (slots != NO_SLOT).nonzero()[:, 0]
-    fed_rows, grad = due[fed], sums[slots[fed]]
-    exp_avg[fed_rows] = mean[fed] = mean[fed].add_(grad, alpha=step.gain1)
-    exp_avg_sq[fed_rows] = square[fed] = square[fed].addcmul_(grad, grad, value=step.gain2)
-    marks.stamps[fed_rows] = marks.stamps.new_tensor([step.clock1, step.clock2, step.steps])
-    marks.slots[fed_rows] = NO_SLOT
+    slots = history.slots[moving]
+    has_grad = (slots != NO_SLOT).nonzero()[:, 0]
+    grad_rows, grad = moving[has_grad], sums[slots[has_grad]]
+    exp_avg[grad_rows] = mean[has_grad] = mean[has_grad].add_(grad, alpha=step.gain1)
+    exp_avg_sq[grad_rows] = square[has_grad] = square[has_grad].addcmul_(
+        grad, grad, value=step.gain2
+    )
+    history.stamps[grad_rows] = history.stamps.new_tensor([step.clock1, step.clock2, step.steps])
+    history.slots[grad_rows] = NO_SLOT
 
     update = mean.div_(square.sqrt_().mul_(step.root_scale).add_(step.eps))
-    weights = table.index_select(0, due).sub_(update, alpha=step.step_size)
-    table.index_copy_(0, due, weights)
+    weights = table.index_select(0, moving).sub_(update, alpha=step.step_size)
+    table.index_copy_(0, moving, weights)
     size = weights.square_().mean(1).sqrt_().clamp_(torch.finfo(table.dtype).tiny, 1)
     speed = (update.abs_().amax(1) / size).nan_to_num_(math.inf, math.inf)
-    marks.levels[due] = (speed / (step.steps + 1 - marks.stamps[due, 2])).log_() + step.fade_clock
+    history.levels[moving] = (
+        speed / (step.steps + 1 - history.stamps[moving, 2])
+    ).log_() + step.fade_clock

@@ -16,7 +16,7 @@ from fastcnn.arguments.checks import is_capturing
 from fastcnn.backends import plain
 from fastcnn.backends.interface import network_logits
 from fastcnn.backends.records import ConvInputs, Gradients, LrnOptions, Network, Wanted
-from fastcnn.backends.support.adam import AdamTables, RowMarks, StepConstants
+from fastcnn.backends.support.adam import AdamTables, RowHistory, StepConstants
 
 BATCH, LENGTH, TOKENS = 19, 37, 211  # several tiles of each, and a partial one
 _EXACT_UP_TO = 256  # the whole numbers that bfloat16 holds
@@ -207,10 +207,10 @@ def adam(run: Callable[..., None], tables: AdamTables) -> None:
         device, shape = tables.weights.device, (BATCH, tables.weights.shape[1])
         expected = AdamTables(*(sample.values(*shape).abs().float() + i for i in (1, 0, 1)))
         actual = _placed(expected, tables)
-        marks = [RowMarks.create(BATCH, place, 0) for place in (device, torch.device("cpu"))]
+        history = [RowHistory.create(BATCH, place, 0) for place in (device, torch.device("cpu"))]
         for count in (1.0, 2.0):
             step = StepConstants(0.5, 0.25, 1e-8, 0.5, 1.0, count, -count, -count / 4, count, -99.0)
             rows, values = sample.integers(0, BATCH - 1, BATCH), sample.values(*shape).float()
-            run(actual, rows.to(device), values.to(device), marks[0], step)
-            plain.adam_rows(expected, rows, values, marks[1], step)
+            run(actual, rows.to(device), values.to(device), history[0], step)
+            plain.adam_rows(expected, rows, values, history[1], step)
         _compare("its Adam step", actual, expected, 1e-4)
