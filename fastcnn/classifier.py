@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,8 @@ class Classifier:
         verbose: report progress on standard error.
         settings: any of those in docs/classifier.md, such as `tokenizer`, `epochs` or `seed`.
     """
+
+    compression_: dict[str, float]  # only on what `compress` returns
 
     def __init__(
         self,
@@ -147,6 +149,37 @@ class Classifier:
     def save(self, folder: StrPath) -> None:
         """Write the model, replacing one that is there only once the new one is whole."""
         storage.save(self.fitted, folder)
+
+    def compress(
+        self,
+        texts: Iterable[str] | None = None,
+        labels: Any = None,
+        *,
+        megabytes: float | None = None,
+    ) -> "Classifier":
+        """A much smaller classifier with nearly the same answers. This one is left as it is.
+
+        The new one's `compression_` has both sizes, and both accuracies on any `texts` and
+        `labels`, which are only measured on.
+
+        Args:
+            megabytes: the most for the saved folder. By default 3, or more where accuracy needs it.
+        """
+        from fastcnn.runtime.compression import accuracy_figures, compress, describe
+
+        if (texts is None) != (labels is None):
+            raise ValueError("to measure accuracy, give both texts and labels")
+        small = Classifier(**self.get_params())
+        small.model_ = compress(self.fitted, megabytes)
+        before, after = map(storage.saved_size, (self.fitted, small.fitted))
+        small.compression_ = {"bytes_before": before, "bytes_after": after}
+        if texts is not None:
+            texts, labels = (list(x) if isinstance(x, Iterator) else x for x in (texts, labels))
+            reports = self.evaluate(texts, labels), small.evaluate(texts, labels)
+            small.compression_ |= accuracy_figures(*reports)
+        if self.verbose:
+            print(describe(small.compression_), file=sys.stderr)
+        return small
 
     def export(self, folder: StrPath) -> list[Path]:
         """Write model.onnx and vocabulary.json, and return their paths."""

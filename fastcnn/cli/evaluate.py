@@ -1,10 +1,13 @@
 """Score a model on a labelled file."""
 
 import argparse
+from collections.abc import Iterable
 from pathlib import Path
 
+from fastcnn.classifier import Classifier
 from fastcnn.cli import inputs, options, output
 from fastcnn.datafiles.folders import file_for
+from fastcnn.datafiles.reader import Row
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,12 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_read_arguments(parser)
 
 
-def run(arguments: argparse.Namespace) -> None:
-    if arguments.font and not arguments.plots:
-        raise ValueError("--font is for the pictures; pass --plots too")
-    if arguments.plots:
-        from fastcnn.training import plots  # first, so that a missing matplotlib fails at once
-    classifier, path = options.load_model(arguments), arguments.data
+def labelled_rows(arguments: argparse.Namespace, classifier: Classifier) -> Iterable[Row]:
+    """The rows of DATA, read as the model's training file was."""
+    path = arguments.data
     if Path(path).is_dir():
         path = file_for("test", path) or path  # or else a folder or file for each class
         if path == arguments.data and file_for("train", path):
@@ -29,7 +29,16 @@ def run(arguments: argparse.Namespace) -> None:
     source, names = classifier.fitted.source, classifier.fitted.labels.by_name()
     reader = source.reader(path, options.read_options(arguments), names)
     output.say(str(reader))
-    report = inputs.evaluate_rows(classifier, source.named(reader))
+    return source.named(reader)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.font and not arguments.plots:
+        raise ValueError("--font is for the pictures; pass --plots too")
+    if arguments.plots:
+        from fastcnn.training import plots  # first, so that a missing matplotlib fails at once
+    classifier = options.load_model(arguments)
+    report = inputs.evaluate_rows(classifier, labelled_rows(arguments, classifier))
     print(output.json_line(report.to_dict()) if arguments.json else report)
     if arguments.plots:
         arguments.plots.mkdir(parents=True, exist_ok=True)

@@ -25,6 +25,7 @@ from fastcnn.networks.device import UnusableDevice
 from fastcnn.runtime.labels import Labels
 from fastcnn.runtime.manifest import check_manifest, check_network
 from fastcnn.runtime.model import Model
+from fastcnn.runtime.packing import PAIRS, pack, unpack
 from fastcnn.runtime.writing import json_bytes, locked, remove_partial_files, write_atomically
 from fastcnn.text.alphabet import CharEncoder
 from fastcnn.text.segmenters import Cut
@@ -32,11 +33,13 @@ from fastcnn.text.tokenizer import CUSTOM, Tokenizer
 from fastcnn.text.vocabulary import Vocabulary
 
 FORMAT = "fastcnn-classifier"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "model.json"
 _WEIGHTS = re.compile(r"weights-[0-9a-f]{16}\.safetensors")
-_PAIRS = "vocabulary.pairs"
-_DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "I32": "<i4"}
+_DTYPES = {
+    **{"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"},
+    **{"I32": "<i4", "U16": "<u2", "I8": "i1", "U8": "u1"},
+}
 _LOCK = ".fastcnn-saving.lock"
 
 
@@ -86,8 +89,8 @@ def saved_form(model: Model) -> tuple[dict[str, Any], bytes]:
             f"the network was changed so that it could not be loaded: {error}"
         ) from None
     if isinstance(model.encoder, Vocabulary):
-        arrays[_PAIRS] = model.encoder.pairs
-    weights = safetensors.numpy.save({k: np.ascontiguousarray(v) for k, v in arrays.items()})
+        arrays[PAIRS] = model.encoder.pairs
+    weights = safetensors.numpy.save(pack(arrays))
     manifest = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
@@ -102,6 +105,12 @@ def saved_form(model: Model) -> tuple[dict[str, Any], bytes]:
         "text": describe_text(model),
     }
     return manifest, weights
+
+
+def saved_size(model: Model) -> int:
+    """The bytes in the folder that `save` writes."""
+    manifest, weights = saved_form(model)
+    return len(json_bytes(manifest)) + len(weights)
 
 
 def save(model: Model, folder: StrPath, replace: bool = True) -> None:
@@ -181,7 +190,7 @@ def _arrays(weights: bytes) -> dict[str, Any]:
         if tensor["dtype"] == "BF16":  # the high half of a float32
             array = (array.astype(np.uint32) << 16).view(np.float32)
         arrays[name] = array.astype(np.float32, copy=False) if array.dtype.kind == "f" else array
-    return arrays
+    return unpack(arrays)
 
 
 def _read_files(folder: Path) -> tuple[dict[str, Any], bytes]:
@@ -243,7 +252,7 @@ def _assemble(
     manifest: dict[str, Any], arrays: dict[str, Any], cut: Cut | None, placement: dict[str, Any]
 ) -> Model:
     check_manifest(manifest)
-    architecture, text, pairs = manifest["network"], manifest["text"], arrays.pop(_PAIRS, None)
+    architecture, text, pairs = manifest["network"], manifest["text"], arrays.pop(PAIRS, None)
     check_network(architecture, arrays)
     encoder: Vocabulary | CharEncoder
     if pairs is None:

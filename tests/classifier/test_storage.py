@@ -125,7 +125,7 @@ def test_a_truncated_or_missing_file(folder, pattern):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda m: m.update(format_version=3), "upgrade fastcnn"),
+        (lambda m: m.update(format_version=storage.FORMAT_VERSION + 1), "upgrade fastcnn"),
         (lambda m: m.pop("labels"), "'labels' is missing"),
         (lambda m: m["labels"]["classes"].pop(), "labels do not fit"),
         (lambda m: m["text"]["tokens"].pop(), "vocabulary does not fit"),

@@ -1,0 +1,1 @@
+from tests.classifier.conftest import run  # noqa: F401 (a fixture)
