@@ -45,11 +45,12 @@ def _is_rounded(weight: NDArray[Any]) -> bool:
 
 def pack(arrays: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
     packed: dict[str, NDArray[Any]] = {}
+    is_compressed = isinstance(arrays.get(TABLE), CompressedTable)
     for name, array in arrays.items():
         if isinstance(array, CompressedTable):
             for part, dtype in _TABLE_PARTS.items():
                 packed[f"embedding.{part}"] = getattr(array, part).astype(dtype, copy=False)
-        elif name == PAIRS and array.max(initial=0) < 2**16:
+        elif name == PAIRS and is_compressed and array.max(initial=0) < 2**16:
             packed[name] = array.astype(np.uint16)
         elif _is_rounded(array):
             packed[name], packed[name + _SCALES] = _narrowed(array)
