@@ -98,7 +98,7 @@ extensions = [
 setup(
     packages=[*find_packages(include=["fastcnn", "fastcnn.*"]), *find_packages("kernels")],
     package_dir={"fastcnn_kernels": "kernels/fastcnn_kernels"},
-    package_data={"fastcnn": ["py.typed", "data/*"]},
+    package_data={"fastcnn": ["py.typed", "data/*", "server/*.html"]},
     ext_modules=extensions,
     cmdclass={"build_ext": Build},
 )

@@ -6,7 +6,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 # "__init__" is `import fastcnn`, whose names load on first use.
 LAYERS = "packages __init__ torch_private arguments reference backends ops functional modules"
-LAYERS += " frozen optim text datafiles networks runtime export training classifier cli __main__"
+LAYERS += " frozen optim text datafiles networks runtime export training classifier server"
+LAYERS += " cli __main__"
 RANK = {layer: rank for rank, layer in enumerate(LAYERS.split())}
 
 

@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import fastcnn
-from fastcnn.cli import compress, demo, evaluate, explain, export, info, predict, train
+from fastcnn.cli import compress, demo, evaluate, explain, export, info, predict, serve, train
 from fastcnn.cli.output import say
 from fastcnn.datafiles.questions import Unclear
 from fastcnn.runtime.metrics import printable
 
-_COMMANDS = (train, evaluate, predict, explain, compress, export, info, demo)
+_COMMANDS = (train, evaluate, predict, explain, compress, serve, export, info, demo)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -13,6 +13,7 @@ _EXTRAS = {
     "parquet": "pyarrow",
     "plot": "matplotlib",
     "rjieba": "rjieba",
+    "serve": "uvicorn",
     "tensorboard": "tensorboard",
 }
 
