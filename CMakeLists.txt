@@ -52,9 +52,10 @@ add_library(_cpu MODULE ${TORCH_SOURCES})
 set_target_properties(_cpu PROPERTIES PREFIX "" SUFFIX ".abi3.so")
 target_link_libraries(_cpu PRIVATE core stable_torch)
 
-file(GLOB TEXT_SOURCES CONFIGURE_DEPENDS csrc/text/*.cpp)
-Python_add_library(_text MODULE WITH_SOABI ${TEXT_SOURCES})
-target_include_directories(_text SYSTEM PRIVATE ${PYBIND11_FOLDER}/include)
+file(GLOB RUNTIME_SOURCES CONFIGURE_DEPENDS csrc/runtime/*.cpp)
+Python_add_library(_runtime MODULE WITH_SOABI ${RUNTIME_SOURCES})
+target_include_directories(_runtime SYSTEM PRIVATE ${PYBIND11_FOLDER}/include)
+target_link_libraries(_runtime PRIVATE core)
 
 # The CUDA fallback, where there is a compiler for it. It has a private copy of the CUDA runtime.
 include(CheckLanguage)

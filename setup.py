@@ -18,7 +18,7 @@ CORE_FLAGS = [*FLAGS, "-ffp-contract=fast", "-fno-math-errno", "-Wno-psabi"]
 # GCC 12 warns about its own intrinsics, and Clang about the flag that silences that.
 CORE_FLAGS += ["-Wno-maybe-uninitialized", "-Wno-unknown-warning-option"]
 # csrc/core is compiled once, and linked into each of these.
-CORE_BINDINGS = {"fastcnn._cpu"}
+CORE_BINDINGS = {"fastcnn._cpu", "fastcnn._runtime"}
 # Builds only with a GCC or Clang that has C++17, on a POSIX system.
 COMPILER_PROBE = "#include <optional>\n#include <sys/mman.h>\nstd::optional<int> x{__GNUC__};\n"
 # Where there is no network to fetch pybind11 from, the copy inside PyTorch serves.
@@ -87,9 +87,9 @@ extensions = [
         optional=True,
     ),
     Extension(
-        "fastcnn._text",
-        files("text", "*.cpp"),
-        depends=files("text", "*.h"),
+        "fastcnn._runtime",
+        files("runtime", "*.cpp"),
+        depends=files("runtime", "*.h"),
         include_dirs=PYBIND11,
         extra_compile_args=FLAGS,
     ),

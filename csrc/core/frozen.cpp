@@ -6,74 +6,137 @@
 namespace fastcnn {
 namespace {
 
-constexpr int64_t kAlign = 16;  // a multiple of every level's lanes, so that any can read the table
-constexpr int64_t kChunkPositions = 1 << 14, kTextsPerTask = 48;
+constexpr int64_t kChunkPositions = 1 << 14;
+constexpr int64_t kChunkBytes = 16
+                                << 20;  // of projections made for a chunk; one text may need more
+constexpr int64_t kTextsPerTask = 48, kRowsPerTask = 240;
 
 std::vector<Filters<float>> split_evenly(const std::vector<Filters<float>>& layers, int64_t dim) {
-  return split(layers, dim, [](const auto&) { return kLargestBlock; });
+  return split(layers, dim, [](const auto&) { return kRowBlockFilters; });
 }
 
-// Projects `count` rows onto a block, and stores the results as the table does, `stride` apart.
-void project_stored(const Kernels<float>& kernels, const FrozenLayout& layout, const float* packed,
-                    int64_t block, const float* const* rows, int64_t count, Storage storage,
-                    char* out, int64_t stride) {
-  const int64_t width = layout.width(block);
-  const float* panel = packed + layout.panel(block);
-  if (storage == Storage::native && stride == width * 4) {
-    return kernels.project(rows, count, layout.dim, panel, width, width,
-                           reinterpret_cast<float*>(out));
-  }
-  const Scratch wide(count * width * sizeof(float));
-  kernels.project(rows, count, layout.dim, panel, width, width, wide.as<float>());
-  for (int64_t r = 0; r < count; ++r) {
-    kernels.narrow(wide.as<float>() + r * width, width, storage, out + r * stride);
-  }
+// Writes the vectors' rows of projections to `out`, one after another.
+void project_rows(const Context& context, const FrozenLayout& layout, const float* packed,
+                  const Rows<float>& vectors, Storage storage, char* out) {
+  const Kernels<float>& kernels = context.kernels<float>();
+  const int64_t count = vectors.pointers.size(), blocks = layout.blocks.size();
+  const int64_t item = item_size<float>(storage), stride = layout.row_size * item;
+  const double work = double(count) * layout.row_size * layout.dim / kernels.lanes;
+  context.threads.for_work(work).run_tasks(ceil_div(count, kRowsPerTask) * blocks, [&](int64_t i) {
+    const RowBlock& block = layout.blocks[i % blocks];
+    const int64_t first = i / blocks * kRowsPerTask, rows = std::min(kRowsPerTask, count - first);
+    const int64_t columns = layout.columns(block);
+    const Scratch products(rows * columns * sizeof(float));
+    kernels.project(&vectors.pointers[first], rows, layout.dim, packed + layout.panel(block),
+                    columns, columns, products.as<float>());
+    for (int64_t r = 0; r < rows; ++r) {
+      kernels.narrow(products.as<float>() + r * columns, columns, storage,
+                     out + (first + r) * stride + block.column * item);
+    }
+  });
 }
 
-// A chunk, and where to get each of its distinct tokens' projections.
-struct LocatedChunk {
-  Chunk chunk;
-  std::vector<int32_t> rows;  // by slot: the tabulated row, or -1
-  Rows<float> missing;        // the embeddings of those that are not tabulated, in order
+// Consecutive texts, as the row of projections at each of their positions.
+class LocatedTexts {
+ public:
+  // Takes texts from `begin` on, until the chunk is full.
+  LocatedTexts(const FrozenLayout& layout, const FrozenTable& table, const FrozenText* begin,
+               const FrozenText* end)
+      : layout_(layout), table_(table), stride_(layout.row_size * item_size<float>(table.storage)) {
+    spans_.reserve(std::min<int64_t>(end - begin, kTextsPerTask));
+    do {
+      add(*begin++);
+    } while (begin < end && positions_ < kChunkPositions &&
+             int64_t(missing_.size()) * stride_ < kChunkBytes);
+    std::fill_n(rows_.data() + positions_, kRowsAhead, row(table.zero_row));
+  }
+
+  int64_t size() const { return spans_.size(); }
+
+  void project_missing(const Context& context, const Untabulated& untabulated,
+                       int64_t vocabulary_size) {
+    if (missing_.empty()) return;
+    Slots distinct(missing_.size(), vocabulary_size);
+    for (const Missing& missing : missing_) distinct.of(missing.id);
+    const std::vector<int64_t> ids = distinct.ids();
+    fresh_ = Scratch(ids.size() * stride_ + kOverread);
+    char* fresh = fresh_.as<char>();
+    project_rows(context, layout_, table_.packed, untabulated.vectors(context, ids), table_.storage,
+                 fresh);
+    for (const auto [position, id] : missing_) rows_[position] = fresh + distinct.of(id) * stride_;
+    for (size_t i = 0; i < ids.size(); ++i) untabulated.keep(ids[i], fresh + i * stride_);
+  }
+
+  void pool(const Context& context, float* features) const {
+    const Threads threads = context.threads.for_work(double(positions_) * stride_ / 16);
+    const int64_t blocks = layout_.blocks.size();
+    const auto pool_rows = kernels_at(context.level).pool_rows;
+    threads.run_ranges(size(), ceil_div(size(), 8 * threads.count() - 7),
+                       [&](int64_t begin, int64_t end) {
+                         const Scratch best(blocks * kRowBlockFilters * sizeof(float));
+                         for (int64_t i = begin; i < end; ++i) {
+                           pool_rows({&rows_[spans_[i].start], spans_[i].length, table_.storage,
+                                      layout_.blocks.data(), blocks, table_.packed,
+                                      best.as<float>(), features + i * layout_.features});
+                         }
+                       });
+  }
+
+ private:
+  struct Span {
+    int64_t start, length;
+  };
+  struct Missing {
+    int64_t position, id;
+  };
+
+  const void* row(int32_t index) const {
+    return static_cast<const char*>(table_.projections) + index * stride_;
+  }
+
+  void add(const FrozenText& text) {
+    const int64_t widest = layout_.widest, reach = std::max(text.length + layout_.right, widest);
+    rows_.resize(positions_ + layout_.left + reach + kRowsAhead);
+    const void** rows = rows_.data();
+    int64_t at = positions_;
+    const auto append = [&](int64_t id) {
+      const int32_t index = __atomic_load_n(table_.row_of + id, __ATOMIC_ACQUIRE);
+      if (index < 0) missing_.push_back({at, id});
+      rows[at++] = row(std::max(index, 0));
+    };
+    for (int64_t t = 0; t < layout_.left; ++t) rows[at++] = row(table_.zero_row);
+    const int64_t start = at;
+    for (int64_t t = 0, run = 0; t < text.length; ++t) {
+      // `widest` copies of an id hold every distinct window of its run, such as a text's padding.
+      run = t && text.ids[t] == text.ids[t - 1] ? run + 1 : 0;
+      if (run < widest) append(text.ids[t]);
+    }
+    spans_.push_back({start, at - start});
+    for (int64_t t = text.length; t < reach; ++t) {
+      t < text.id_count ? append(text.ids[t]) : void(rows[at++] = row(table_.zero_row));
+    }
+    positions_ = at;
+  }
+
+  const FrozenLayout& layout_;
+  const FrozenTable& table_;
+  const int64_t stride_;
+  int64_t positions_ = 0;
+  std::vector<const void*> rows_;  // by position
+  std::vector<Span> spans_;        // by text
+  std::vector<Missing> missing_;
+  Scratch fresh_;  // the projections of the missing ids
 };
 
-void pool_tabulated(const Context& context, const FrozenLayout& layout, const FrozenTable& table,
-                    const Texts& texts, float* features) {
-  const Kernels<float>& kernels = context.kernels<float>();
-  const Storage storage = table.storage;
-  const int64_t item = item_size<float>(storage), stride = layout.row_size() * item;
-  const char* tabulated = static_cast<const char*>(table.projections);
-  const int64_t tasks = layout.blocks.size();
-  const Threads threads = context.threads.for_work(double(texts.batch) * texts.length * stride / 4);
-  run_chunks(
-      texts, count_chunks(texts, layout.layers, kChunkPositions), tasks, threads,
-      [&](int64_t begin, int64_t end) {
-        LocatedChunk located{Chunk(texts, begin, end, layout.layers), {}, {}};
-        std::vector<int64_t> missing;
-        located.rows.reserve(located.chunk.ids.size());
-        for (const int64_t id : located.chunk.ids) {
-          located.rows.push_back(id == kOutside ? table.zero_row : table.row_of[id]);
-          if (located.rows.back() < 0) missing.push_back(id);
-        }
-        located.missing = Rows<float>(context, texts, missing);
-        return located;
-      },
-      [&](const LocatedChunk& located, int64_t block) {
-        const int64_t missing = located.missing.pointers.size(), width = layout.width(block) * item;
-        const Scratch fresh(missing ? missing * width + kOverread : 0);
-        project_stored(kernels, layout, table.packed, block, located.missing.pointers.data(),
-                       missing, storage, fresh.as<char>(), width);
-        const Scratch pointers(located.rows.size() * sizeof(void*));
-        const char *column = tabulated + layout.columns[block] * item, *next = fresh.as<char>();
-        const void** pointer = pointers.as<const void*>();
-        for (const int32_t row : located.rows) {
-          *pointer++ = row >= 0 ? column + row * stride : std::exchange(next, next + width);
-        }
-        located.chunk.pool(kernels, layout.blocks[block], table.packed + layout.bias(block),
-                           pointers.as<const void*>(), storage, true, features, nullptr,
-                           layout.features);
-      });
-}
+struct FromEmbeddings final : Untabulated {
+  const Embeddings& embeddings;
+
+  explicit FromEmbeddings(const Embeddings& embeddings) : embeddings(embeddings) {}
+
+  Rows<float> vectors(const Context& context, const std::vector<int64_t>& ids) const override {
+    return {context, embeddings, ids};
+  }
+};
 
 // Whether so little of the batch is tabulated that screening all of it is faster.
 bool should_bypass_table(const FrozenLayout& layout, const Texts& texts, const int32_t* row_of) {
@@ -83,7 +146,7 @@ bool should_bypass_table(const FrozenLayout& layout, const Texts& texts, const i
     return std::count_if(ids, ids + count, [&](int64_t id) { return row_of[id] < 0; });
   };
   const auto cost = [&](int64_t rows) {
-    return screening_cost(rows, sampled, positions, layout.dim, layout.row_size());
+    return screening_cost(rows, sampled, positions, layout.dim, layout.row_size);
   };
   // Usually it would not pay even if the batch held nothing but its missing ids, each once.
   if (const int64_t most = count_missing(texts.ids, positions); cost(most) >= most) return false;
@@ -93,9 +156,88 @@ bool should_bypass_table(const FrozenLayout& layout, const Texts& texts, const i
   return cost(ids.size()) < count_missing(ids.data(), ids.size());
 }
 
-// logits [texts, classes] = features [texts, features] * class_weight^T + class_bias
-void classify(const Context& context, const FrozenLayout& layout, const float* packed,
-              const float* features, int64_t texts, float* logits) {
+}  // namespace
+
+FrozenLayout::FrozenLayout(const int64_t* sizes, int64_t count)
+    : dim(sizes[0]), classes(sizes[1]), class_columns(round_up(classes, kRowLine)) {
+  for (const int64_t* layer = sizes + 2; layer < sizes + count; layer += 4) {
+    add_layer(layers, {nullptr, nullptr, layer[0], layer[1], layer[2], layer[3], false});
+    widest = std::max(widest, layer[1]);
+    left = std::max(left, layer[2]);
+    right = std::max(right, layer[3]);
+  }
+  features = count_features(layers);
+  for (const auto& block : split_evenly(layers, 0)) {
+    const int64_t end = row_size + block.columns(kRowLine);
+    const int64_t bias = end * dim + blocks.size() * kRowBlockFilters;
+    blocks.push_back({block.count, block.width, std::exchange(row_size, end), block.left,
+                      block.left + block.right - block.width + 1, bias, block.feature});
+  }
+}
+
+void frozen_pack(const Context& context, const FrozenLayout& layout,
+                 const std::vector<Filters<float>>& layers, const float* class_weight,
+                 const float* class_bias, float* packed) {
+  const Kernels<float>& kernels = context.kernels<float>();
+  std::fill_n(packed, layout.packed_size(), 0.0f);
+  const auto blocks = split_evenly(layers, layout.dim);
+  for (size_t i = 0; i < blocks.size(); ++i) {
+    kernels.pack(blocks[i].weights, blocks[i].count, blocks[i].width, layout.dim, blocks[i].conv1d,
+                 packed + layout.panel(layout.blocks[i]), layout.columns(layout.blocks[i]));
+    std::copy_n(blocks[i].bias, blocks[i].count, packed + layout.blocks[i].bias);
+  }
+  kernels.pack(class_weight, layout.classes, 1, layout.features, false,
+               packed + layout.class_panel(), layout.class_columns);
+  std::copy_n(class_bias, layout.classes, packed + layout.class_bias());
+}
+
+void frozen_tabulate(const Context& context, const FrozenLayout& layout, const float* packed,
+                     const Embeddings& embeddings, const int64_t* ids, int64_t count,
+                     Storage storage, void* projections) {
+  check_ids(ids, count, embeddings.rows);
+  std::vector<int64_t> all(ids, ids + count);
+  all.push_back(kOutside);
+  prefer_huge_pages(projections, all.size() * layout.row_size * item_size<float>(storage));
+  project_rows(context, layout, packed, Rows<float>(context, embeddings, all), storage,
+               static_cast<char*>(projections));
+}
+
+void frozen_logits(const Context& context, const FrozenLayout& layout, const FrozenTable& table,
+                   const Untabulated& untabulated, int64_t vocabulary_size,
+                   const std::vector<FrozenText>& texts, float* logits) {
+  for (size_t first = 0; first < texts.size();) {
+    LocatedTexts chunk(layout, table, &texts[first], texts.data() + texts.size());
+    chunk.project_missing(context, untabulated, vocabulary_size);
+    const Scratch features(chunk.size() * layout.features * sizeof(float));
+    chunk.pool(context, features.as<float>());
+    frozen_classify(context, layout, table.packed, features.as<float>(), chunk.size(),
+                    logits + first * layout.classes);
+    first += chunk.size();
+  }
+}
+
+void frozen_forward(const Context& context, const FrozenLayout& layout, const FrozenTable& table,
+                    const float* filters, const Texts& texts, float* logits) {
+  if (filters && screen_at(context.level) && should_bypass_table(layout, texts, table.row_of)) {
+    std::vector<Filters<float>> layers = layout.layers;
+    for (auto& layer : layers) {
+      layer.weights = std::exchange(filters, filters + layer.count * layer.width * layout.dim);
+      layer.bias = std::exchange(filters, filters + layer.count);
+    }
+    const Scratch features(texts.batch * layout.features * sizeof(float));
+    conv_pool_forward<float>(context, texts, layers, features.as<float>(), nullptr);
+    return frozen_classify(context, layout, table.packed, features.as<float>(), texts.batch,
+                           logits);
+  }
+  std::vector<FrozenText> rows(texts.batch);
+  for (int64_t b = 0; b < texts.batch; ++b) {
+    rows[b] = {texts.ids + b * texts.length, texts.length, texts.length_of(b)};
+  }
+  frozen_logits(context, layout, table, FromEmbeddings(texts), texts.rows, rows, logits);
+}
+
+void frozen_classify(const Context& context, const FrozenLayout& layout, const float* packed,
+                     const float* features, int64_t texts, float* logits) {
   const Kernels<float>& kernels = context.kernels<float>();
   const double work = double(texts) * layout.features * layout.class_columns / kernels.lanes;
   context.threads.for_work(work).run_ranges(texts, kTextsPerTask, [&](int64_t begin, int64_t end) {
@@ -111,71 +253,6 @@ void classify(const Context& context, const FrozenLayout& layout, const float* p
       }
     }
   });
-}
-
-}  // namespace
-
-FrozenLayout::FrozenLayout(const int64_t* sizes, int64_t count)
-    : columns{0}, dim(sizes[0]), classes(sizes[1]), class_columns(round_up(classes, kAlign)) {
-  for (const int64_t* layer = sizes + 2; layer < sizes + count; layer += 4) {
-    add_layer(layers, {nullptr, nullptr, layer[0], layer[1], layer[2], layer[3], false});
-  }
-  features = count_features(layers);
-  blocks = split_evenly(layers, 0);
-  for (const auto& block : blocks) columns.push_back(columns.back() + block.columns(kAlign));
-}
-
-void frozen_pack(const Context& context, const FrozenLayout& layout,
-                 const std::vector<Filters<float>>& layers, const float* class_weight,
-                 const float* class_bias, float* packed) {
-  const Kernels<float>& kernels = context.kernels<float>();
-  std::fill_n(packed, layout.packed_size(), 0.0f);
-  const auto blocks = split_evenly(layers, layout.dim);
-  for (size_t i = 0; i < blocks.size(); ++i) {
-    kernels.pack(blocks[i].weights, blocks[i].count, blocks[i].width, layout.dim, blocks[i].conv1d,
-                 packed + layout.panel(i), layout.width(i));
-    std::copy_n(blocks[i].bias, blocks[i].count, packed + layout.bias(i));
-  }
-  kernels.pack(class_weight, layout.classes, 1, layout.features, false,
-               packed + layout.class_panel(), layout.class_columns);
-  std::copy_n(class_bias, layout.classes, packed + layout.class_bias());
-}
-
-void frozen_tabulate(const Context& context, const FrozenLayout& layout, const float* packed,
-                     const Embeddings& embeddings, const int64_t* ids, int64_t count,
-                     Storage storage, void* projections) {
-  check_ids(ids, count, embeddings.rows);
-  const int64_t item = item_size<float>(storage), stride = layout.row_size() * item;
-  prefer_huge_pages(projections, (count + 1) * stride);
-  const Threads threads = context.threads.for_work(double(count) * stride);
-  threads.run_ranges(count + 1, 240, [&](int64_t begin, int64_t end) {
-    std::vector<int64_t> some;
-    for (int64_t i = begin; i < end; ++i) some.push_back(i < count ? ids[i] : kOutside);
-    const Rows<float> rows(context, embeddings, some);
-    char* out = static_cast<char*>(projections) + begin * stride;
-    for (size_t block = 0; block < layout.blocks.size(); ++block) {
-      project_stored(context.kernels<float>(), layout, packed, block, rows.pointers.data(),
-                     end - begin, storage, out + layout.columns[block] * item, stride);
-    }
-  });
-}
-
-void frozen_forward(const Context& context, const FrozenLayout& layout, const FrozenTable& table,
-                    const Texts& texts, float* logits) {
-  const Scratch features(texts.batch * layout.features * sizeof(float));
-  if (table.filters && screen_at(context.level) &&
-      should_bypass_table(layout, texts, table.row_of)) {
-    std::vector<Filters<float>> layers = layout.layers;
-    const float* next = table.filters;
-    for (auto& layer : layers) {
-      layer.weights = std::exchange(next, next + layer.count * layer.width * layout.dim);
-      layer.bias = std::exchange(next, next + layer.count);
-    }
-    conv_pool_forward<float>(context, texts, layers, features.as<float>(), nullptr);
-  } else {
-    pool_tabulated(context, layout, table, texts, features.as<float>());
-  }
-  classify(context, layout, table.packed, features.as<float>(), texts.batch, logits);
 }
 
 }  // namespace fastcnn

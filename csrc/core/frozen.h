@@ -13,20 +13,22 @@ namespace fastcnn {
 // Where things lie in a row of projections, and in the packed weights. The latter hold each
 // block's panel and bias, and then the classifier's.
 struct FrozenLayout {
-  std::vector<Filters<float>> layers, blocks;  // shapes only: their pointers are null
-  std::vector<int64_t> columns;                // by block, and one more: its first column in a row
+  std::vector<Filters<float>> layers;  // shapes only: their pointers are null
+  std::vector<RowBlock> blocks;
   int64_t dim, features, classes, class_columns;
+  int64_t row_size = 0;
+  int64_t widest = 0, left = 0, right = 0;  // the most of any layer
 
   // `sizes` is dim, classes, and then each layer's filter count, width, left and right padding.
   FrozenLayout(const int64_t* sizes, int64_t count);
 
-  int64_t row_size() const { return columns.back(); }
   int64_t packed_size() const { return class_bias() + classes; }
 
-  int64_t width(int64_t block) const { return columns[block + 1] - columns[block]; }
-  int64_t panel(int64_t block) const { return columns[block] * dim + block * kLargestBlock; }
-  int64_t bias(int64_t block) const { return panel(block) + width(block) * dim; }
-  int64_t class_panel() const { return panel(blocks.size()); }
+  int64_t columns(const RowBlock& block) const {
+    return round_up(block.filters * block.width, kRowLine);
+  }
+  int64_t panel(const RowBlock& block) const { return block.bias - columns(block) * dim; }
+  int64_t class_panel() const { return blocks.back().bias + kRowBlockFilters; }
   int64_t class_bias() const { return class_panel() + features * class_columns; }
 };
 
@@ -36,7 +38,7 @@ void frozen_pack(const Context& context, const FrozenLayout& layout,
                  const std::vector<Filters<float>>& layers, const float* class_weight,
                  const float* class_bias, float* packed);
 
-// Writes `projections` [count + 1, row_size()] in `storage`: those of `ids`, then the zero
+// Writes `projections` [count + 1, row_size] in `storage`: those of `ids`, then the zero
 // vector's.
 void frozen_tabulate(const Context& context, const FrozenLayout& layout, const float* packed,
                      const Embeddings& embeddings, const int64_t* ids, int64_t count,
@@ -46,15 +48,37 @@ struct FrozenTable {
   const float* packed;
   const void* projections;  // kOverread readable bytes must follow the last row
   Storage storage;
-  const int32_t* row_of;  // by id: its row of projections, or -1
-  int32_t zero_row;       // the zero vector's
-  // Each layer's weights [count, width, dim] and then its bias. Unless this is null, a batch that
-  // is hardly tabulated bypasses the table.
-  const float* filters;
+  // By id: its row of projections, or a negative number. Others may be adding rows meanwhile.
+  const int32_t* row_of;
+  int32_t zero_row;  // the zero vector's
 };
 
-// Writes `logits` [texts, classes]. The embeddings of `texts` are read only for untabulated ids.
+// What to do about the ids that are not in the table.
+struct Untabulated {
+  virtual Rows<float> vectors(const Context& context, const std::vector<int64_t>& ids) const = 0;
+  // Is shown each one's row of projections, which it may add to the table.
+  virtual void keep(int64_t /*id*/, const void* /*row*/) const {}
+};
+
+// Windows pool over the first `length` ids. Past them they read the rest, and then zero vectors.
+struct FrozenText {
+  const int64_t* ids;
+  int64_t id_count, length;
+};
+
+// Writes `logits` [texts, classes]. Every id must be below `vocabulary_size`.
+void frozen_logits(const Context& context, const FrozenLayout& layout, const FrozenTable& table,
+                   const Untabulated& untabulated, int64_t vocabulary_size,
+                   const std::vector<FrozenText>& texts, float* logits);
+
+// `frozen_logits` of a padded batch, whose embeddings are read only for untabulated ids. `filters`
+// is null, or holds each layer's weights [count, width, dim] and then its bias, and lets a batch
+// that is hardly tabulated bypass the table.
 void frozen_forward(const Context& context, const FrozenLayout& layout, const FrozenTable& table,
-                    const Texts& texts, float* logits);
+                    const float* filters, const Texts& texts, float* logits);
+
+// logits [texts, classes] = features [texts, features] * class_weight^T + class_bias
+void frozen_classify(const Context& context, const FrozenLayout& layout, const float* packed,
+                     const float* features, int64_t texts, float* logits);
 
 }  // namespace fastcnn

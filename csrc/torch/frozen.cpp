@@ -9,7 +9,7 @@ namespace {
 
 FrozenLayout read_layout(const Tensor& sizes) { return {read<int64_t>(sizes), sizes.numel()}; }
 
-int64_t frozen_row_size(Tensor sizes) { return read_layout(sizes).row_size(); }
+int64_t frozen_row_size(Tensor sizes) { return read_layout(sizes).row_size; }
 
 // Fills `projections` with the rows of `ids` and then the zero vector's. Returns the packed
 // weights.
@@ -36,14 +36,11 @@ Tensor frozen_forward(int64_t level, Tensor ids, std::optional<Tensor> lengths, 
   const FrozenLayout layout = read_layout(sizes);
   const Texts texts = read_texts(ids, table, std::nullopt, lengths);
   const int32_t zero_row = projections.size(0) - 2;
-  const FrozenTable tabulated{read<float>(packed),
-                              read<void>(projections),
-                              storage_of(projections),
-                              read<int32_t>(row_of),
-                              zero_row,
-                              read<float>(filters)};
+  const FrozenTable tabulated{read<float>(packed), read<void>(projections), storage_of(projections),
+                              read<int32_t>(row_of), zero_row};
   const Tensor logits = allocate(table, {texts.batch, layout.classes}, ScalarType::Float);
-  fastcnn::frozen_forward(context_at(level), layout, tabulated, texts, write<float>(logits));
+  fastcnn::frozen_forward(context_at(level), layout, tabulated, read<float>(filters), texts,
+                          write<float>(logits));
   return logits;
 }
 

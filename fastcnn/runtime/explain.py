@@ -15,6 +15,8 @@ from fastcnn.runtime.model import Model
 from fastcnn.runtime.scorer import layers_of
 from fastcnn.text.vocabulary import Vocabulary
 
+_TEXTS_PER_BATCH = 64
+
 
 @dataclass(frozen=True)
 class Phrase:
@@ -49,8 +51,9 @@ def explain(model: Model, texts: Sequence[str], label: Label | None = None) -> l
     layers = layers_of(model.architecture, weights)
     reaches = [(layer.weight.shape[1], layer.padding) for layer in layers for _ in layer.bias]
     explanations = []
-    for rows, ids in model.batches(texts):
-        logits, features, starts = model.scorer.winning_windows(ids)
+    encoded = vocabulary.encode(texts, model.max_length)
+    for rows, ids in encoded.batches(model.max_length, model.margin, _TEXTS_PER_BATCH):
+        logits, features, starts = model.predictor.winning_windows(ids)
         probabilities = model.labels.probabilities(logits)
         for row, text in enumerate(texts[rows]):
             index = int(logits[row].argmax()) if label is None else model.labels.index[label]

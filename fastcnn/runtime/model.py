@@ -1,5 +1,6 @@
 """A trained network's arrays, with everything that turns a text into a label."""
 
+import functools
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,9 +13,10 @@ from fastcnn.datafiles.dataset import Source
 from fastcnn.networks.architecture import TABLE, Architecture, padding_margin
 from fastcnn.packages import require
 from fastcnn.runtime.labels import Labels
+from fastcnn.runtime.predictor import NativePredictor, PaddingPredictor, Predictor
 from fastcnn.runtime.scorer import Arrays, Floats, NumpyScorer, Scorer
 from fastcnn.text.alphabet import CharEncoder
-from fastcnn.text.lexicon import Ids
+from fastcnn.text.lexicon import extension
 from fastcnn.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -27,20 +29,25 @@ _TEXTS_PER_CHUNK = 16384  # tokenised at once: enough to be worth starting jieba
 _LOGITS_PER_BATCH = 1 << 22
 
 
+@functools.cache
+def _usable_cpus() -> int:
+    if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(asked):
+        return int(asked)
+    return extension().usable_cpus() if extension() else os.cpu_count() or 1
+
+
 def worker_count(workers: int | None) -> int:
-    """How many threads or processes may share a job: by default, as many as torch would use."""
-    if workers is not None and workers < 1:
+    """How many threads or processes may share a job: by default, torch's count if it is loaded."""
+    if workers is None:
+        return getattr(sys.modules.get("torch"), "get_num_threads", _usable_cpus)()
+    if workers < 1:
         raise ValueError(f"workers must be at least 1, not {workers}")
-    if workers:
-        return workers
-    if torch := sys.modules.get("torch"):
-        return torch.get_num_threads()
-    return os.cpu_count() or 1
+    return workers
 
 
 def texts_per_batch(classes: int) -> int:
     """The most texts to score at once, so that memory does not grow with texts times classes."""
-    return _LOGITS_PER_BATCH // classes + 1
+    return min(_LOGITS_PER_BATCH // classes + 1, _TEXTS_PER_CHUNK)
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,29 +62,37 @@ class Model:
     source: Source = field(default_factory=Source)
     device: str | None = None  # by default the CPU for a TextCNN, and otherwise a GPU if any
     memory_budget: int = MEMORY_BUDGET  # bytes, for a TextCNN's table of projections
-    _scorers: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
+    # Under "arrays" or "module", by what it computes from. The module's is used once it exists.
+    _predictors: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
         if isinstance(self.encoder, CharEncoder):
             self._module_scorer("a character model", self.device)
         elif self.device not in (None, "cpu"):
             self._module_scorer(f"the device {self.device!r}", self.device)
+        elif extension():  # made now, so that processes forked later share its table
+            self._predictors["arrays"] = NativePredictor(
+                self.encoder, self.max_length, self.architecture, self.arrays, self.memory_budget
+            )
         else:
-            self._scorers["arrays"] = NumpyScorer(self.architecture, self.arrays)
+            self._predictors["arrays"] = self._through(NumpyScorer(self.architecture, self.arrays))
+
+    def _through(self, scorer: Scorer) -> Predictor:
+        return PaddingPredictor(self.encoder, self.max_length, self.margin, scorer)
 
     def _module_scorer(self, purpose: str, device: str | None) -> "ModuleScorer":
-        if "module" not in self._scorers:
+        if "module" not in self._predictors:
             require("torch", purpose)
             from fastcnn.networks.scorer import ModuleScorer
 
             counts = self.encoder.commonness() if isinstance(self.encoder, Vocabulary) else None
             made = ModuleScorer(self.architecture, self.arrays, device, self.memory_budget, counts)
-            self._scorers.setdefault("module", made)  # of two racing threads, the first wins
-        return self._scorers["module"]
+            self._predictors.setdefault("module", self._through(made))  # the first thread's wins
+        return self._predictors["module"].scorer
 
     @property
-    def scorer(self) -> Scorer:
-        return self._scorers.get("module") or self._scorers["arrays"]
+    def predictor(self) -> Predictor:
+        return self._predictors.get("module") or self._predictors["arrays"]
 
     @property
     def network(self) -> "nn.Module":
@@ -86,10 +101,10 @@ class Model:
 
     def weights(self) -> Arrays:
         """`arrays`, with any edits of `network`."""
-        scorer = self._scorers.get("module")
-        if scorer is None or not scorer.may_be_edited:
+        module = self._predictors.get("module")
+        if module is None or not module.scorer.may_be_edited:
             return self.arrays
-        edited = scorer.arrays()
+        edited = module.scorer.arrays()
         if TABLE in self.arrays and np.array_equal(edited.get(TABLE), self.arrays[TABLE]):
             edited[TABLE] = self.arrays[TABLE]  # which may be compressed
         return edited
@@ -98,28 +113,22 @@ class Model:
     def margin(self) -> int:
         return padding_margin(self.architecture)
 
-    def batches(
-        self, texts: Sequence[str], workers: int = 1, cut: Callable[[int], None] | None = None
-    ) -> Iterator[tuple[slice, Ids]]:
-        """Consecutive rows of `texts`, with their ids. `cut` is told how many were too long."""
-        sizes = (self.max_length, self.margin, texts_per_batch(len(self.labels.classes)))
-        for start in range(0, len(texts), _TEXTS_PER_CHUNK):
-            chunk = texts[start : start + _TEXTS_PER_CHUNK]
-            if isinstance(self.encoder, Vocabulary):
-                encoded = self.encoder.encode(chunk, self.max_length, workers)
-            else:
-                encoded = self.encoder.encode_ragged(chunk, counting=cut is not None)
-            if cut:
-                cut(encoded.cut)
-            for rows, ids in encoded.batches(*sizes):
-                first = start + rows.start
-                yield slice(first, first + len(ids)), ids
-
     def logits(
         self, texts: Sequence[str], workers: int | None, cut: Callable[[int], None] | None = None
     ) -> Iterable[Floats]:
-        """The logits of `texts`, a batch at a time and at least once."""
+        """The logits, a batch at a time and at least once. `cut` is told of texts too long."""
+        if len(texts) == 1 and cut is None:  # batching would take longer than a short text does
+            return self.predictor.logits(texts, 1, False)[:1]
+        return self._batches_of_logits(texts, worker_count(workers), cut)
+
+    def _batches_of_logits(
+        self, texts: Sequence[str], workers: int, cut: Callable[[int], None] | None
+    ) -> Iterator[Floats]:
+        classes = len(self.labels.classes)
         if not texts:
-            return (np.empty((0, len(self.labels.classes)), np.float32),)
-        batches = self.batches(texts, worker_count(workers), cut)
-        return (self.scorer.logits(ids) for _, ids in batches)
+            yield np.empty((0, classes), np.float32)
+        for start in range(0, len(texts), step := texts_per_batch(classes)):
+            logits, count = self.predictor.logits(texts[start : start + step], workers, bool(cut))
+            if cut:
+                cut(count)
+            yield logits

@@ -1,9 +1,17 @@
 """Composed Unicode (NFC), so that é and 한 are one character however a file stores them."""
 
 from functools import partial
-from unicodedata import combining, normalize
+from unicodedata import category, combining, normalize
 
 compose = partial(normalize, "NFC")
+
+
+def may_compose(character: str) -> bool:
+    """False only if `compose` neither changes the character nor joins it to the one before."""
+    code = ord(character)
+    # Besides marks, Korean vowels and finals join, and so do a few letters of newer scripts.
+    may_join = 0x1160 <= code <= 0x11FF or 0x10000 <= code <= 0x1CFFF
+    return may_join or category(character)[0] == "M" or compose(character) != character
 
 
 def composed_places(text: str) -> list[tuple[int, int]]:

@@ -15,6 +15,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fastcnn.text.composition import may_compose
+
 Ids = NDArray[np.int32]
 
 PAD = 0
@@ -34,18 +36,23 @@ _RULES = {
 
 
 @functools.cache
-def describe(code: int) -> tuple[int, int]:
-    """A character's folded form and its kind. Folding is one to one, so offsets stay valid."""
+def describe(code: int) -> tuple[int, int, bool]:
+    """A character's folded form, its kind, and whether it `may_compose`.
+
+    Folding is one to one, so offsets stay valid.
+    """
     character = chr(code)
     if character.isspace() or unicodedata.category(character) in ("Cc", "Cf", "Cs"):
-        return ord(" "), ord(" ")
-    if character in "'’＇":
-        return ord("'"), ord("'")
-    folded = unicodedata.normalize("NFKC", character).lower()
-    if len(folded) != 1:
-        folded = character
-    is_letter = unicodedata.category(folded)[0] in "LMN" and not UNSPACED.match(folded)
-    return ord(folded), ord("w" if is_letter else ".")
+        folded = kind = " "
+    elif character in "'’＇":
+        folded = kind = "'"
+    else:
+        folded = unicodedata.normalize("NFKC", character).lower()
+        if len(folded) != 1:
+            folded = character
+        is_letter = unicodedata.category(folded)[0] in "LMN" and not UNSPACED.match(folded)
+        kind = "w" if is_letter else "."
+    return ord(folded), ord(kind), may_compose(character)
 
 
 class _Translation(dict[int, int]):
@@ -80,7 +87,7 @@ class Lexicon:
         tokens: list[str],
         skipped: list[str],
         rule: str,
-        describe: Callable[[int], tuple[int, int]],
+        describe: Callable[[int], tuple[int, int, bool]],
         grow: bool,
     ) -> None:
         self._ids = {token: index for index, token in enumerate(tokens)}
@@ -126,7 +133,7 @@ class PairTable:
 def extension_failure() -> str | None:
     """Why the compiled module is unavailable, and how to mend that."""
     try:
-        importlib.import_module("fastcnn._text")
+        importlib.import_module("fastcnn._runtime")
     except ImportError as error:
         return f"slow Python version ({error}); install a C++ compiler and reinstall fastcnn"
     return None
@@ -136,9 +143,11 @@ def extension_failure() -> str | None:
 def extension() -> Any:
     """The compiled module, or None with one warning."""
     if failure := extension_failure():
-        warnings.warn(f"fastcnn's text encoder is the {failure}", RuntimeWarning, stacklevel=2)
+        warnings.warn(
+            f"fastcnn's text encoder and predictor are the {failure}", RuntimeWarning, stacklevel=2
+        )
         return None
-    return importlib.import_module("fastcnn._text")
+    return importlib.import_module("fastcnn._runtime")
 
 
 def make_lexicon(tokens: list[str], skipped: list[str], rule: str, grow: bool = False) -> Lexicon:

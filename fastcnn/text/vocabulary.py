@@ -25,8 +25,8 @@ class Vocabulary:
 
     def __init__(self, tokenizer: Tokenizer, tokens: list[str], pairs: Ids) -> None:
         self.tokenizer, self.tokens, self.pairs = tokenizer, tokens, pairs
-        self._lexicon = make_lexicon(tokens, sorted(tokenizer.skipped), tokenizer.rule)
-        self._pair_table = make_pair_table(pairs, len(tokens))
+        self.lexicon = make_lexicon(tokens, sorted(tokenizer.skipped), tokenizer.rule)
+        self.pair_table = make_pair_table(pairs, len(tokens))
 
     def __len__(self) -> int:
         return len(self.tokens) + len(self.pairs)
@@ -45,12 +45,12 @@ class Vocabulary:
     def encode(self, texts: Sequence[str], limit: int, workers: int = 1) -> Ragged:
         """The ids of each text's first `limit` tokens."""
         prepared = self.tokenizer.prepare(texts, limit + 1, workers)  # one more shows a text is cut
-        return self.paired(Ragged(*self._lexicon.lookup(prepared, limit + 1)).clipped(limit))
+        return self.paired(Ragged(*self.lexicon.lookup(prepared, limit + 1)).clipped(limit))
 
     def paired(self, texts: Ragged) -> Ragged:
         if not len(self.pairs):
             return texts
-        return Ragged(self._pair_table.merge(texts.ids, texts.lengths), texts.lengths, texts.cut)
+        return Ragged(self.pair_table.merge(texts.ids, texts.lengths), texts.lengths, texts.cut)
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,7 @@ def test_spans_cover_the_text_and_match_the_ids(name):
 @given(st.lists(TEXTS, max_size=5), st.sampled_from(RULES), st.integers(1, 12), st.booleans())
 @example([" ".join(map(str, range(500)))], "english", 1000, True)
 def test_the_compiled_lexicon_agrees_with_python(texts, rule, limit, grow):
-    native = pytest.importorskip("fastcnn._text")
+    native = pytest.importorskip("fastcnn._runtime")
     arguments = ([*RESERVED, "a", "中", "ab", "'a"], ["b", ","], rule, lexicon.describe, grow)
     results = []
     for module in (native, lexicon):
@@ -70,7 +70,7 @@ def test_folding_twice_changes_nothing():
 
 
 def test_without_the_extension_python_takes_over_with_a_warning(monkeypatch):
-    monkeypatch.setitem(sys.modules, "fastcnn._text", None)
+    monkeypatch.setitem(sys.modules, "fastcnn._runtime", None)
     monkeypatch.setattr(lexicon, "extension", lexicon.extension.__wrapped__)
     with pytest.warns(RuntimeWarning, match="C\\+\\+ compiler"):
         assert Corpus.read(Tokenizer("english"), ["a b a"], 9, 1).texts.ids.tolist() == [2, 3, 2]

@@ -84,13 +84,13 @@ struct Chunk {
   // `features` and `windows` are those of the whole batch, `stride` wide.
   template <class T>
   void pool(const Kernels<T>& kernels, const Filters<T>& block, const T* padded_bias,
-            const void* const* projections, Storage storage, bool cold, T* features,
-            int32_t* windows, int64_t stride) const {
+            const void* const* projections, bool cold, T* features, int32_t* windows,
+            int64_t stride) const {
     const int64_t at = first_text * stride + block.feature;
-    kernels.pool({projections, storage, cold, slots.data(), origin.data(), starts.data(),
-                  sizes.data(), static_cast<int64_t>(sizes.size()), block.count, block.width,
-                  block.left, block.right, padded_bias, features + at,
-                  windows ? windows + at : nullptr, stride});
+    kernels.pool({projections, cold, slots.data(), origin.data(), starts.data(), sizes.data(),
+                  static_cast<int64_t>(sizes.size()), block.count, block.width, block.left,
+                  block.right, padded_bias, features + at, windows ? windows + at : nullptr,
+                  stride});
   }
 };
 

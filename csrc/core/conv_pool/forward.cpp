@@ -115,7 +115,7 @@ struct Pooler {
     T bias[kLargestBlock] = {};
     if (block.bias) std::copy_n(block.bias, block.count, bias);
     const bool cold = count * columns * sizeof(T) > kCachedBytes;
-    chunk.pool(kernels, block, bias, projections, Storage::native, cold, features, windows, stride);
+    chunk.pool(kernels, block, bias, projections, cold, features, windows, stride);
   }
 };
 

@@ -1,10 +1,9 @@
 // 16-bit storage to and from the type computed in.
 
-// `N` may be less than the lanes only if nothing is converted.
-template <class T, int N = kLanes<T>, class Stored>
-FASTCNN_INLINE Vec<T, N> load_as(const Stored* from) {
+template <class T, class Stored>
+FASTCNN_INLINE Vec<T> load_as(const Stored* from) {
   if constexpr (std::is_same_v<Stored, T>) {
-    return load<T, N>(from);
+    return load(from);
   } else if constexpr (std::is_same_v<Stored, BFloat16>) {
     const auto bits = load<uint16_t, kLanes<T>>(reinterpret_cast<const uint16_t*>(from));
 #if FASTCNN_VECTOR_BYTES == 64  // GCC widens in two halves otherwise

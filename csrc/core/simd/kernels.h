@@ -35,17 +35,42 @@ constexpr int64_t kLookahead = 32;
 template <class T>
 struct PoolJob {
   const void* const* projections;  // by slot
-  Storage storage;
-  bool cold;              // they are not all in the L2 cache
-  const int32_t* slots;   // the texts, one after another
-  const int32_t* origin;  // beside `slots`: where in its text a window starting here lies
-  const int64_t* starts;  // by text: the index of its position 0 in `slots`
-  const int32_t* sizes;   // by text: how many positions it has there
+  bool cold;                       // they are not all in the L2 cache
+  const int32_t* slots;            // the texts, one after another
+  const int32_t* origin;           // beside `slots`: where in its text a window starting here lies
+  const int64_t* starts;           // by text: the index of its position 0 in `slots`
+  const int32_t* sizes;            // by text: how many positions it has there
   int64_t texts, filters, width, left, right;
   const T* bias;
   T* features;
   int32_t* windows;  // may be null
   int64_t output_stride;
+};
+
+// `pool_rows` reads kRowLine filters at a time, and prefetches kRowsAhead positions ahead.
+constexpr int64_t kRowLine = 16, kRowsAhead = 4, kRowBlockFilters = 64;
+
+// Up to kRowBlockFilters filters of one width. From `column` on, a token's row of projections holds
+// `filters` scores for each tap in turn.
+struct RowBlock {
+  int64_t filters, width, column;
+  int64_t left;           // how far before a text its first window starts
+  int64_t extra_windows;  // a text has this many more windows than positions, but at least one
+  int64_t bias, feature;  // where its first filter is in `packed` and in `features`
+};
+
+// Max-pooling, bias and ReLU of every block over one text.
+struct RowsJob {
+  // By position. It goes on before and after the text as far as any window reaches, and then for
+  // kRowsAhead more.
+  const void* const* rows;
+  int64_t length;
+  Storage storage;
+  const RowBlock* blocks;
+  int64_t block_count;
+  const float* packed;
+  float* best;  // scratch, [block_count, kRowBlockFilters]
+  float* features;
 };
 
 template <class T>
@@ -156,6 +181,7 @@ struct LevelKernels {
   Kernels<float> f32;
   Kernels<double> f64;
   AdamMotion (*adam_row)(const AdamRow& row);
+  void (*pool_rows)(const RowsJob& job);
 };
 
 // An instruction set. The portable one is SSE2 or NEON.

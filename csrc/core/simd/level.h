@@ -10,6 +10,7 @@ namespace {
 #include "convert.h"
 #include "lrn.h"
 #include "pool.h"
+#include "pool_rows.h"
 #include "project.h"
 #include "relu_pool.h"
 #include "score.h"
@@ -45,6 +46,6 @@ constexpr Kernels<T> kKernels = {
 }  // namespace
 
 extern const LevelKernels kernels;
-const LevelKernels kernels = {kScreen, kKernels<float>, kKernels<double>, adam_row};
+const LevelKernels kernels = {kScreen, kKernels<float>, kKernels<double>, adam_row, pool_rows};
 
 }  // namespace fastcnn::FASTCNN_LEVEL

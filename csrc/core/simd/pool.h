@@ -1,12 +1,12 @@
 // Window scores as sums of per-token projections, then max, bias and ReLU.
 
 // Pools `Vectors` vectors of filters, from `filter` on.
-template <class T, class Stored, bool Track, int Vectors, int Lanes = kLanes<T>>
+template <class T, bool Track, int Vectors, int Lanes = kLanes<T>>
 void pool_texts(const PoolJob<T>& job, int64_t filter) {
   using Values = Vec<T, Lanes>;
   using Index = Vec<IntLike<T>, Lanes>;
   const int64_t width = job.width, filters = job.filters;
-  const Stored* const* projections = reinterpret_cast<const Stored* const*>(job.projections);
+  const T* const* projections = reinterpret_cast<const T* const*>(job.projections);
   for (int64_t text = 0; text < job.texts; ++text) {
     const int64_t first = job.starts[text] - job.left;
     const int64_t last =
@@ -20,19 +20,19 @@ void pool_texts(const PoolJob<T>& job, int64_t filter) {
     }
     for (int64_t t = first; t <= last; ++t) {
       Values score[Vectors];
-      const Stored* row = projections[job.slots[t]] + filter;
+      const T* row = projections[job.slots[t]] + filter;
       if (job.cold) {
-        const Stored* upcoming = projections[job.slots[t + kLookahead / Vectors]] + filter;
+        const T* upcoming = projections[job.slots[t + kLookahead / Vectors]] + filter;
         for (int64_t tap = 0; tap < width; ++tap) {
-          prefetch<Vectors * Lanes * sizeof(Stored)>(upcoming + tap * filters);
+          prefetch<Vectors * Lanes * sizeof(T)>(upcoming + tap * filters);
         }
       }
       FASTCNN_UNROLL
-      for (int v = 0; v < Vectors; ++v) score[v] = load_as<T, Lanes>(row + v * Lanes);
+      for (int v = 0; v < Vectors; ++v) score[v] = load<T, Lanes>(row + v * Lanes);
       for (int64_t tap = 1; tap < width; ++tap) {
         row = projections[job.slots[t + tap]] + tap * filters + filter;
         FASTCNN_UNROLL
-        for (int v = 0; v < Vectors; ++v) score[v] += load_as<T, Lanes>(row + v * Lanes);
+        for (int v = 0; v < Vectors; ++v) score[v] += load<T, Lanes>(row + v * Lanes);
       }
       FASTCNN_UNROLL
       for (int v = 0; v < Vectors; ++v) {
@@ -57,25 +57,21 @@ void pool_texts(const PoolJob<T>& job, int64_t filter) {
   }
 }
 
-template <class T, class Stored, bool Track, int Vectors = 4>
+template <class T, bool Track, int Vectors = 4>
 void pool_filters(const PoolJob<T>& job, int64_t filter = 0) {
   for (; job.filters - filter > (Vectors - 1) * kLanes<T>; filter += Vectors * kLanes<T>) {
     // A whole vector for the last few filters would straddle cache lines that nothing needs.
-    if constexpr (Vectors == 1 && kLanes<T> > 4 && std::is_same_v<Stored, T>) {
-      if (job.filters - filter <= 4) return pool_texts<T, T, Track, 1, 4>(job, filter);
+    if constexpr (Vectors == 1 && kLanes<T> > 4) {
+      if (job.filters - filter <= 4) return pool_texts<T, Track, 1, 4>(job, filter);
       if (kLanes<T> > 8 && job.filters - filter <= 8)
-        return pool_texts<T, T, Track, 1, kLanes<T> / 2>(job, filter);
+        return pool_texts<T, Track, 1, kLanes<T> / 2>(job, filter);
     }
-    pool_texts<T, Stored, Track, Vectors>(job, filter);
+    pool_texts<T, Track, Vectors>(job, filter);
   }
-  if constexpr (Vectors > 1) pool_filters<T, Stored, Track, Vectors - 1>(job, filter);
+  if constexpr (Vectors > 1) pool_filters<T, Track, Vectors - 1>(job, filter);
 }
 
 template <class T>
 void pool(const PoolJob<T>& job) {
-  if constexpr (std::is_same_v<T, float>) {
-    if (job.storage == Storage::bfloat16) return pool_filters<T, BFloat16, false>(job);
-    if (job.storage == Storage::float16) return pool_filters<T, Half, false>(job);
-  }
-  job.windows ? pool_filters<T, T, true>(job) : pool_filters<T, T, false>(job);
+  job.windows ? pool_filters<T, true>(job) : pool_filters<T, false>(job);
 }
