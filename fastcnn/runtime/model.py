@@ -66,6 +66,8 @@ class Model:
     _predictors: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
+        if isinstance(self.encoder, Vocabulary):
+            self.encoder.tokenizer.load_dictionaries()
         if isinstance(self.encoder, CharEncoder):
             self._module_scorer("a character model", self.device)
         elif self.device not in (None, "cpu"):

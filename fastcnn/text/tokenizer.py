@@ -7,10 +7,10 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import chain, islice
 from typing import Any
 
+from fastcnn.caching import cached_property
 from fastcnn.text import lexicon, segmenters
 from fastcnn.text.composition import compose, composed_places
 from fastcnn.text.lexicon import fold
@@ -108,8 +108,13 @@ class Tokenizer:
                 return self._prepare_in_processes(texts, limit, workers)
         return [self._segmented(text, limit) for text in texts]
 
+    def load_dictionaries(self) -> None:
+        """Do now what the first text would, so that processes forked later inherit it."""
+        if self.name not in (*RULES, CUSTOM):
+            list(self._words("中文"))
+
     def _prepare_in_processes(self, texts: Sequence[str], limit: int, workers: int) -> list[str]:
-        self._words("中文")  # load the dictionaries once, for the workers to inherit
+        self.load_dictionaries()
         step = -(-len(texts) // (workers * 8))
         context = multiprocessing.get_context("fork")
         job = (self, texts, limit)

@@ -24,6 +24,8 @@ class Vocabulary:
     """
 
     def __init__(self, tokenizer: Tokenizer, tokens: list[str], pairs: Ids) -> None:
+        if len(tokens) < len(RESERVED):
+            raise ValueError(f"the tokens must start with {' and '.join(RESERVED)}")
         self.tokenizer, self.tokens, self.pairs = tokenizer, tokens, pairs
         self.lexicon = make_lexicon(tokens, sorted(tokenizer.skipped), tokenizer.rule)
         self.pair_table = make_pair_table(pairs, len(tokens))
