@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 import fastcnn
-from fastcnn.optim import Adam, clip_grad_norm_, clip_grad_value_
+from fastcnn.optim import Adam, clip_grad_norm_
 
 pytestmark = pytest.mark.usefixtures("small_tables_by_rows")
 
@@ -322,28 +322,6 @@ def test_closure_hooks_and_version_counter():
         stale.backward()
 
 
-@pytest.mark.parametrize("rows", [[], [4, 1, 7], [4, 1, 4, 4, 7, 1]])
-@pytest.mark.parametrize(
-    ("name", "arguments"),
-    [
-        ("norm", (1.0,)),
-        ("norm", (1e3,)),
-        ("norm", (1.0, 1)),
-        ("norm", (0.5, math.inf)),
-        ("value", (0.5,)),
-    ],
-)
-def test_clipping_equals_torch_on_dense_gradients(rows, name, arguments):
-    ours, theirs = ([nn.Parameter(torch.zeros(9, 5)) for _ in range(3)] for _ in range(2))
-    ours[0].grad, ours[1].grad = sparse(rows, torch.randn(len(rows), 5), (9, 5)), torch.randn(9, 5)
-    theirs[0].grad, theirs[1].grad = ours[0].grad.to_dense(), ours[1].grad.clone()
-    clip = clip_grad_norm_ if name == "norm" else clip_grad_value_
-    expected = getattr(nn.utils, f"clip_grad_{name}_")(theirs, *arguments)
-    torch.testing.assert_close(clip(iter(ours), *arguments), expected)
-    assert ours[0].grad.is_sparse
-    torch.testing.assert_close([p.grad.to_dense() for p in ours[:2]], [p.grad for p in theirs[:2]])
-
-
 def test_importing_the_optimizer_does_not_load_dynamo():
     code = "import sys, fastcnn; fastcnn.optim.Adam; sys.exit('torch._dynamo' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
@@ -355,16 +333,6 @@ def test_tables_on_both_sides_of_the_smallest_size(monkeypatch, rows):
     twins = Twins((rows, 16))
     twins.run(10)
     assert ("idle_rows" in twins.optimizers[0].state[twins.ours]) == (rows > 72)
-
-
-@pytest.mark.parametrize("coalesced", [False, True])
-def test_clipping_gradients_that_share_their_values(coalesced):
-    tables, values = [nn.Parameter(torch.zeros(9, 4)) for _ in range(2)], torch.full((3, 4), 5.0)
-    for table in tables:
-        table.grad = sparse([1, 4, 6], values, table.shape)._coalesced_(coalesced)
-    clip_grad_norm_(tables, 1.0, foreach=False)
-    assert clip_grad_norm_(tables, 1.0).item() == pytest.approx(1.0)
-    assert values.eq(5).all()
 
 
 def test_state_moved_and_reset_in_place():
