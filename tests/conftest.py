@@ -41,6 +41,14 @@ def _seed():
 
 
 @pytest.fixture
+def threads():
+    """Sets PyTorch's number of threads until the test ends."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
 def small_tables_by_rows(monkeypatch):
     monkeypatch.setattr(fastcnn.optim.rows, "SMALLEST_TABLE", 1)
 

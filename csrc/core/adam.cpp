@@ -20,37 +20,38 @@ struct Stepper : AdamTable {
   int32_t* next_slot;   // by position in the gradient: the same row's next position
 
   // Chains each row's positions in order, so that repeats are summed the same way every time.
-  void mark_gradient(const int64_t* fed, int64_t count) const {
+  void index_gradient(const int64_t* grad_rows, int64_t count) const {
     for (int64_t i = 0; i < count; ++i) {
-      if (fed[i] < 0 || fed[i] >= rows) {
-        throw std::out_of_range("the gradient's row " + std::to_string(fed[i]) +
+      if (grad_rows[i] < 0 || grad_rows[i] >= rows) {
+        throw std::out_of_range("the gradient's row " + std::to_string(grad_rows[i]) +
                                 " is outside the table's " + std::to_string(rows) + " rows");
       }
     }
     for (int64_t i = count; i-- > 0;) {
-      next_slot[i] = std::exchange(slots[fed[i]], static_cast<int32_t>(i));
-      levels[fed[i]] = peaks[fed[i] / kRowsPerPeak] = kInfinity;
+      next_slot[i] = std::exchange(slots[grad_rows[i]], static_cast<int32_t>(i));
+      levels[grad_rows[i]] = peaks[grad_rows[i] / kRowsPerPeak] = kInfinity;
     }
   }
 
-  // Lists the due rows of [begin, end). A block that has none gets its true peak and is skipped
+  // Lists the moving rows of [begin, end). A block that has none gets its true peak and is skipped
   // from then on, until a gradient or a higher learning rate wakes it.
-  int64_t find_due(int64_t begin, int64_t end, int64_t* due) const {
-    const double due_level = step.due_level;
+  int64_t find_moving(int64_t begin, int64_t end, int64_t* moving) const {
+    const double rest_level = step.rest_level;
     int64_t count = 0;
     for (int64_t first = begin; first < end; first += kRowsPerPeak) {
       double& peak = peaks[first / kRowsPerPeak];
-      if (peak < due_level) continue;
+      if (peak < rest_level) continue;
       const int64_t before = count, last = std::min(first + kRowsPerPeak, end);
       for (int64_t row = first; row < last; ++row) {
-        due[count] = row;
-        count += levels[row] >= due_level;
+        moving[count] = row;
+        count += levels[row] >= rest_level;
       }
       peak = count > before ? kInfinity : *std::max_element(levels + first, levels + last);
     }
     return count;
   }
 
+  // The row's gradient, summed into `sum` if it came in several parts. Null if it has none.
   const float* take_gradient(int64_t row, std::vector<float>& sum) const {
     int64_t slot = std::exchange(slots[row], kNoSlot);
     if (slot == kNoSlot) return nullptr;
@@ -75,17 +76,17 @@ struct Stepper : AdamTable {
     __builtin_prefetch(slots + row);
   }
 
-  void visit(const LevelKernels& kernels, int64_t begin, int64_t end) const {
-    int64_t due[kTaskRows];
-    const int64_t count = find_due(begin, end, due);
-    const int64_t lead = ceil_div(kPrefetchFloats, width);
-    for (int64_t i = 0; i < std::min(lead, count); ++i) prefetch(due[i]);
+  void step_rows(const LevelKernels& kernels, int64_t begin, int64_t end) const {
+    int64_t moving[kTaskRows];
+    const int64_t count = find_moving(begin, end, moving);
+    const int64_t rows_ahead = ceil_div(kPrefetchFloats, width);
+    for (int64_t i = 0; i < std::min(rows_ahead, count); ++i) prefetch(moving[i]);
     std::vector<float> sum;
     AdamRow job{width,           float(step.gain1),     float(step.gain2),
                 float(step.eps), float(step.step_size), float(step.root_scale)};
     for (int64_t i = 0; i < count; ++i) {
-      if (i + lead < count) prefetch(due[i + lead]);
-      const int64_t row = due[i];
+      if (i + rows_ahead < count) prefetch(moving[i + rows_ahead]);
+      const int64_t row = moving[i];
       AdamStamp& stamp = stamps[row];
       job.weights = weights + row * width;
       job.mean = mean + row * width;
@@ -114,14 +115,14 @@ void adam_rows(const Context& context, const AdamStep& step, const AdamTable& ta
   }
   std::vector<int32_t> next_slot(gradient.count);
   const Stepper stepper{table, step, gradient.values, next_slot.data()};
-  stepper.mark_gradient(gradient.rows, gradient.count);
+  stepper.index_gradient(gradient.rows, gradient.count);
 
   // Frequent rows lie together, so the tasks are many and small.
   const Threads threads = context.threads.for_work(table.rows * table.width);
   const int64_t grain =
       std::min(kTaskRows, round_up(ceil_div(table.rows, 16 * threads.count()), kRowsPerPeak));
   threads.run_ranges(table.rows, grain,
-                     [&](int64_t begin, int64_t end) { stepper.visit(kernels, begin, end); });
+                     [&](int64_t begin, int64_t end) { stepper.step_rows(kernels, begin, end); });
 }
 
 }  // namespace fastcnn

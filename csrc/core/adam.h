@@ -1,5 +1,5 @@
-// Adam on the rows of a table that have a gradient or are still moving. fastcnn/backends/adam.py
-// is the same step in PyTorch, and defines each field.
+// Adam on the rows of a table that have a gradient or are still moving.
+// fastcnn/backends/support/adam.py is the same step in PyTorch, and defines each field.
 #pragma once
 
 #include "core/context.h"
@@ -8,7 +8,7 @@ namespace fastcnn {
 
 // One step's scalars.
 struct AdamStep {
-  double gain1, gain2, eps, step_size, root_scale, steps, clock1, clock2, fade_clock, due_level;
+  double gain1, gain2, eps, step_size, root_scale, steps, clock1, clock2, fade_clock, rest_level;
 };
 
 // The clocks at the step that last wrote a row's moments.

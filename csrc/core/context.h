@@ -4,6 +4,7 @@
 // owns, trusts their shapes, and reports bad values by throwing standard exceptions.
 #pragma once
 
+#include "core/conv_pool/route.h"
 #include "core/simd/kernels.h"
 #include "core/threads.h"
 
@@ -12,6 +13,7 @@ namespace fastcnn {
 struct Context {
   Level level;
   Threads threads;
+  RouteProbe* route_probe = nullptr;
 
   // The vectorised routines that compute in float or double.
   template <class T>

@@ -33,7 +33,8 @@ class Tiler {
     job_.alpha = T(options.alpha / std::max<int64_t>(options.size, 1));
     job_.beta = T(options.beta);
     job_.k = T(options.k);
-    // Zeros lie between channels-last positions, or above and below the channels-first rows.
+    // Zeros lie between channels-channels_last positions, or above and below the channels-first
+    // rows.
     const int64_t gap = round_up(job_.before, 16);
     job_.scratch_pitch = options.channels_last ? channels + gap : positions;
     job_.shift = options.channels_last ? 1 : positions;
@@ -81,11 +82,13 @@ class Tiler {
   }
 
  private:
+  // As one long run, if there are no gaps between the runs.
   static Region joined(const Region& region) {
     if (region.pitch != region.count) return region;
     return {region.offset, 1, region.rows * region.count, region.rows * region.count};
   }
 
+  // The region in the type computed in: in place, or converted into `wide`.
   const T* fetch(const char* tensor, const Region& region, T* wide) const {
     if (storage_ == Storage::native) return reinterpret_cast<const T*>(tensor) + region.offset;
     const Region runs = joined(region);
@@ -121,17 +124,18 @@ class Tiler {
 template <class T>
 void lrn(const Context& context, const LrnOptions& options, const LrnInput& x, const void* grad,
          void* out) {
-  const bool last = options.channels_last;
+  const bool channels_last = options.channels_last;
   const int64_t pool = std::max<int64_t>(options.pool, 1), channels = x.channels;
   int64_t samples = x.samples, length = x.length;
-  if (last && length % pool == 0) length *= std::exchange(samples, 1);
+  if (channels_last && length % pool == 0) length *= std::exchange(samples, 1);
 
-  const int64_t kept = length / pool;
-  const int64_t fitting = last ? ceil_div(kChannelsLastTile, channels)
-                               : std::max<int64_t>(kChannelsFirstTile / channels, 512);
-  const int64_t positions =
-      std::min(kept, round_up(ceil_div(kept, ceil_div(kept, fitting)), last ? 1 : 16));
-  const int64_t tiles = ceil_div(kept, positions);
+  const int64_t out_length = length / pool;
+  const int64_t fitting = channels_last ? ceil_div(kChannelsLastTile, channels)
+                                        : std::max<int64_t>(kChannelsFirstTile / channels, 512);
+  const int64_t positions = std::min(
+      out_length,
+      round_up(ceil_div(out_length, ceil_div(out_length, fitting)), channels_last ? 1 : 16));
+  const int64_t tiles = ceil_div(out_length, positions);
   const Threads threads = context.threads.for_work(2.0 * samples * length * channels);
   const int64_t grain = std::min(ceil_div(kTaskElements, positions * pool * channels),
                                  ceil_div(samples * tiles, threads.count()));
@@ -141,17 +145,17 @@ void lrn(const Context& context, const LrnOptions& options, const LrnInput& x, c
                    out);
     for (int64_t i = begin; i < end; ++i) {
       const int64_t sample = i / tiles, first = i % tiles * positions;
-      const int64_t count = std::min(positions, kept - first);
-      if (!last) {
+      const int64_t count = std::min(positions, out_length - first);
+      if (!channels_last) {
         const Region tile{sample * channels * length + first, channels, count, length};
         tiler.run(tile, tile);
         continue;
       }
       tiler.run({(sample * length + first * pool) * channels, count * pool, channels, channels},
-                {(sample * kept + first) * channels, count, channels, channels});
-      if (grad && first + count == kept) {  // positions past the last whole pool
+                {(sample * out_length + first) * channels, count, channels, channels});
+      if (grad && first + count == out_length) {  // positions past the last whole pool
         const int64_t row = channels * item_size<T>(x.storage);
-        std::memset(static_cast<char*>(out) + (sample * length + kept * pool) * row, 0,
+        std::memset(static_cast<char*>(out) + (sample * length + out_length * pool) * row, 0,
                     length % pool * row);
       }
     }

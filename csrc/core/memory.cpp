@@ -12,9 +12,8 @@ namespace fastcnn {
 namespace {
 
 constexpr uintptr_t kHugePage = 2 << 20;
-constexpr size_t kWorthDiscarding = 32
-                                    << 20;  // a page that comes back costs ten times its clearing
 
+// One thread's freed Scratch blocks.
 struct Spares {
   // Under AddressSanitizer nothing is reused, so that each block ends where it was asked to.
 #ifdef __SANITIZE_ADDRESS__
@@ -61,28 +60,27 @@ void clear(Threads threads, void* data, size_t bytes) {
 
 void clear_mapping(Threads threads, char* data, size_t bytes, const int64_t* rows, int64_t count,
                    size_t row_bytes) {
-  const int64_t lead = reinterpret_cast<uintptr_t>(data) % kHugePage;
-  const int64_t pages = ceil_div(lead + bytes, kHugePage);
+  const int64_t misalignment = reinterpret_cast<uintptr_t>(data) % kHugePage;
+  const int64_t pages = ceil_div(misalignment + bytes, kHugePage);
   std::vector<char> written(pages);
   for (int64_t i = 0; i < count; ++i) {
-    const size_t start = lead + rows[i] * row_bytes;
+    const size_t start = misalignment + rows[i] * row_bytes;
     for (size_t page = start / kHugePage; page * kHugePage < start + row_bytes; ++page) {
       written[page] = true;
     }
   }
   const auto offset = [&](int64_t page) {
-    return std::clamp<int64_t>(page * kHugePage - lead, 0, bytes);
+    return std::clamp<int64_t>(page * kHugePage - misalignment, 0, bytes);
   };
-  std::vector<int64_t> kept;
+  std::vector<int64_t> to_clear;
   for (int64_t page = 0, end = 0; page < pages; page = end) {
     while (end < pages && written[end] == written[page]) ++end;
-    if (written[page] || bytes < kWorthDiscarding ||
-        !discard(data + offset(page), offset(end) - offset(page))) {
-      while (page < end) kept.push_back(page++);
+    if (written[page] || !discard(data + offset(page), offset(end) - offset(page))) {
+      while (page < end) to_clear.push_back(page++);
     }
   }
-  threads.for_work(bytes).run_tasks(kept.size(), [&](int64_t i) {
-    std::memset(data + offset(kept[i]), 0, offset(kept[i] + 1) - offset(kept[i]));
+  threads.for_work(bytes).run_tasks(to_clear.size(), [&](int64_t i) {
+    std::memset(data + offset(to_clear[i]), 0, offset(to_clear[i] + 1) - offset(to_clear[i]));
   });
 }
 

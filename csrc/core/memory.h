@@ -15,7 +15,7 @@ void prefer_huge_pages(void* data, size_t bytes);
 void clear(Threads threads, void* data, size_t bytes);
 
 // As `clear`, for a private anonymous mapping of which only some rows are about to be written.
-// A large one's huge pages without such a row go back to the system, and then read as zeros.
+// Its huge pages without such a row go back to the system, and then read as zeros.
 void clear_mapping(Threads threads, char* data, size_t bytes, const int64_t* rows, int64_t count,
                    size_t row_bytes);
 

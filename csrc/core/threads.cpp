@@ -2,13 +2,10 @@
 
 #include <pthread.h>
 
-#include <atomic>
 #include <chrono>
 #include <condition_variable>
-#include <exception>
 #include <memory>
 #include <mutex>
-#include <system_error>
 #include <thread>
 
 namespace fastcnn {
@@ -18,27 +15,6 @@ namespace {
 // to whoever else needs it.
 constexpr std::chrono::microseconds kSpinTime{50};
 constexpr int64_t kMostHelpers = 255;
-
-// A parallel loop in progress. It lives on its caller's stack.
-struct Loop {
-  int64_t tasks;
-  const void* task;
-  void (*call)(const void*, int64_t);
-  std::atomic<int64_t> next{0};
-  std::atomic<bool> failed{false};
-  std::exception_ptr failure = nullptr;
-
-  bool has_unclaimed() const { return next.load(std::memory_order_relaxed) < tasks; }
-
-  void run_unclaimed() noexcept {
-    try {
-      for (int64_t i; (i = next.fetch_add(1, std::memory_order_relaxed)) < tasks;) call(task, i);
-    } catch (...) {
-      if (!failed.exchange(true)) failure = std::current_exception();
-      next = tasks;
-    }
-  }
-};
 
 // Lets one thread wait for a change that another makes to an atomic variable.
 class Signal {
@@ -77,7 +53,11 @@ class alignas(64) Helper {
   // False if another caller has it, or if the system allows no more threads.
   bool offer(Loop& loop) {
     if (reserved_.exchange(true)) return false;
-    if (!started_ && !(started_ = start())) return reserved_ = false;
+    started_ = started_ || start();
+    if (!started_) {
+      reserved_ = false;
+      return false;
+    }
     finished_ = false;
     offered_ = &loop;
     work_.notify();
@@ -101,6 +81,7 @@ class alignas(64) Helper {
   }
 
   void serve() {
+    name_thread("fastcnn-helper");
     while (true) {
       work_.wait_until([&] { return offered_ != nullptr; });
       if (Loop* loop = offered_.exchange(nullptr)) {
@@ -138,19 +119,30 @@ Pool& shared_pool() {
 
 }  // namespace
 
-void Threads::run_on_pool(int64_t tasks, const void* task,
-                          void (*call)(const void*, int64_t)) const {
+void name_thread([[maybe_unused]] const char* name) {
+#ifdef __linux__
+  pthread_setname_np(pthread_self(), name);
+#endif
+}
+
+void Loop::run_unclaimed() noexcept {
+  try {
+    for (int64_t i; (i = next.fetch_add(1, std::memory_order_relaxed)) < tasks;) call(task, i);
+  } catch (...) {
+    if (!failed.exchange(true)) failure = std::current_exception();
+    next = tasks;
+  }
+}
+
+void run_on_pool(Loop& loop, int64_t threads) {
   Pool& pool = shared_pool();
-  Loop loop{tasks, task, call};
   Helper* asked[kMostHelpers];
-  const int64_t wanted = std::min(count_, tasks) - 1;
   int64_t count = 0;
-  for (int64_t i = 0; i < pool.size && count < wanted && loop.has_unclaimed(); ++i) {
+  for (int64_t i = 0; i < pool.size && count + 1 < threads && loop.has_unclaimed(); ++i) {
     if (pool.helpers[i].offer(loop)) asked[count++] = &pool.helpers[i];
   }
   loop.run_unclaimed();
   while (count > 0) asked[--count]->release();
-  if (loop.failure) std::rethrow_exception(loop.failure);
 }
 
 }  // namespace fastcnn

@@ -1,4 +1,4 @@
-// The optimizer's operator. fastcnn/backends/adam.py defines its arguments.
+// The optimizer's operator. fastcnn/backends/support/adam.py defines its arguments.
 #include <torch/csrc/stable/library.h>
 
 #include "core/adam.h"

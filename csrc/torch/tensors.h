@@ -9,6 +9,7 @@
 
 #include "core/context.h"
 #include "core/memory.h"
+#include "openmp.h"
 
 namespace fastcnn::ops {
 
@@ -16,9 +17,12 @@ using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
 using Sizes = torch::headeronly::IntHeaderOnlyArrayRef;
 
-// Every operator's first argument is the instruction set. `torch.set_num_threads` gives the rest.
+// Null unless a test is watching: see route_probe.cpp.
+extern RouteProbe* route_probe;
+
+// Every operator's first argument is the instruction set.
 inline Context context_at(int64_t level) {
-  return {static_cast<Level>(level), Threads(torch::stable::get_num_threads())};
+  return {static_cast<Level>(level), torch_threads(), route_probe};
 }
 
 // Calls `run` with a zero of the type that a tensor is computed in: double or float.

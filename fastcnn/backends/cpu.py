@@ -41,25 +41,20 @@ def conv_pool_forward(
     inputs: ConvInputs, biases: Sequence[Tensor], lengths: Tensor | None, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     ids, table, static_table, weights, padding = inputs
-    return call(
-        "conv_pool_forward", ids, table, static_table, weights, biases, lengths, padding, dtype
-    )
+    arguments = (ids, table, static_table, weights, biases, lengths, padding, dtype)
+    return call("conv_pool_forward", *arguments, True)
 
 
 def conv_pool_backward(
     inputs: ConvInputs, grad: Tensor, windows: Tensor, wanted: Wanted
 ) -> Gradients:
-    table, mapping = inputs.table, None
-    if wanted.table == "dense" and pages.suit(table):
-        mapping = pages.recycled(table, owner=inputs.weights[0] if inputs.ids is None else table)
-    options = (wanted.padding_idx, _TABLE_FORMS[wanted.table], mapping)
-    found = call(
-        "conv_pool_backward", grad, windows, *inputs, *options, [*wanted.weights, wanted.biases]
-    )
-    rows = found.pop(0) if wanted.table == "sparse" else None
-    table_grad = None if wanted.table == "none" else found.pop(0)
-    weight_grads = [found.pop(0) if asked else None for asked in wanted.weights]
-    return Gradients(table_grad, rows, weight_grads, found.pop() if wanted.biases else None)
+    is_dense_embedding = wanted.table == "dense" and inputs.ids is not None
+    mapping = pages.recycled(inputs.table) if is_dense_embedding else None
+    flags = [*wanted.weights, wanted.biases]
+    options = (wanted.padding_idx, _TABLE_FORMS[wanted.table], mapping, flags)
+    table, rows, weights, biases = call("conv_pool_backward", grad, windows, *inputs, *options)
+    weights = [w if asked else None for w, asked in zip(weights, wanted.weights, strict=True)]
+    return Gradients(table, rows, weights, biases)
 
 
 @dataclass(frozen=True)

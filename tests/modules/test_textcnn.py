@@ -72,6 +72,19 @@ def test_dropout_draws_pytorchs_mask(p, dtype):
     assert_identical(*outcomes)
 
 
+def test_dropout_avoids_pytorchs_slow_draws_wherever_it_can_match_them():
+    torch.manual_seed(3)
+    mask = torch.empty(15_000).bernoulli_(0.5)
+    torch.manual_seed(3)
+    if not torch.equal(mask, (torch.rand(15_000, dtype=torch.float64) < 0.5).float()):
+        pytest.skip("this build of PyTorch draws its masks in MKL")
+    with torch.profiler.profile() as profile:
+        fastcnn.TextCNN(30, 8, 5).classify(torch.randn(50, 300))
+    called = {event.name for event in profile.events()}
+    assert "aten::random_" in called
+    assert "aten::dropout" not in called
+
+
 def test_pretrained_vectors_are_copied_and_tuned():
     vectors = torch.randn(12, 5)
     model = fastcnn.TextCNN.from_config(config(embedding_pretrained=vectors))

@@ -1,9 +1,9 @@
 """What only sizes too large for an interpreter reach: chunks, groups, threads, 64-bit offsets."""
 
 import mmap
-import random
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -12,19 +12,11 @@ from fastcnn import functional, reference
 from fastcnn.backends.support import pages
 from tests.ops.harness import assert_as_accurate, assert_exact, assert_identical, make_case
 
-
-@pytest.fixture
-def threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
-
-
 LARGE = {
     "several-chunks": {"batch": 150, "length": 1000, "rows": 3000, "dim": 4},
     "several-float-chunks": {"batch": 50, "length": 130, "floats": True},
     "several-groups": {"batch": 300, "widths": (9, 3), "filters": (200, 130), "sparse": True},
-    "mapped-gradient": {"rows": 300_000, "dim": 16, "batch": 20},
+    "mapped-gradient": {"rows": 600_000, "dim": 16, "batch": 20},
     "layers-beyond-the-cache": {"dim": 300, "widths": (1, 2, 3, 2), "filters": (9, 200, 256, 40)},
     "few-winners": {"length": 900, "rows": 700, "padding": 3, "padding_idx": 2, "conv1d": True},
     "many-texts-scored-directly": {"batch": 70, "length": 5, "dim": 70, "floats": True},
@@ -37,41 +29,12 @@ def test_large_inputs(cpu_target, threads, shape):
     assert_exact(make_case(**LARGE[shape]), cpu_target)
 
 
-def routed_case(seed, **options):
-    """Sizes on both sides of where one way of scoring gives way to another."""
-    draw = random.Random(seed)
-    torch.manual_seed(seed)
-    widths = draw.sample(range(1, 8), draw.randint(1, 2))
-    sizes = draw.choice([1, 2, 9]), draw.choice([7, 12, 40, 150]), draw.choice([30, 3000])
-    filters = [draw.choice([1, 2, 7, 19, 70]) for _ in widths]
-    options |= {"conv1d": draw.random() < 0.4, "floats": draw.random() < 0.3}
-    return make_case(*sizes, draw.choice([5, 33, 64, 130]), widths, filters, **options)
+needs_recycling = pytest.mark.skipif(
+    sys.platform != "linux", reason="only Linux recycles gradients"
+)
 
 
-def test_every_route_matches_bit_for_bit(cpu_target):
-    for seed in range(60):
-        assert_exact(routed_case(seed, padding=seed % 3), cpu_target)
-
-
-def test_results_do_not_depend_on_the_thread_count(cpu_target, threads):
-    for seed in range(40):
-        case = routed_case(seed, draw=torch.randn)
-        threads(1)
-        expected = case.run(functional)
-        for count in (2, 7):
-            threads(count)
-            assert_identical(case.run(functional), expected)
-
-
-def test_equal_windows_tie_on_every_route(cpu_target):
-    for seed in range(60):
-        case = routed_case(seed, draw=torch.randn)
-        texts = case.table if case.ids is None else case.ids
-        texts.copy_(texts[:, torch.arange(texts.shape[1]) % 3])
-        arguments = (case.ids, case.table, case.weights, case.biases, None, 0)
-        assert functional.conv_pool_windows(*arguments)[1].max() < 3
-
-
+@needs_recycling
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_large_gradient_is_reused_only_once_freed(dtype):
     case = make_case(rows=150_000, dim=128).to("cpu", dtype)
@@ -89,19 +52,32 @@ def test_a_large_gradient_is_reused_only_once_freed(dtype):
     reused = gradient(functional, 140_000)
     assert torch.equal(reused, gradient(reference, 140_000))
     assert torch.equal(held, gradient(reference, 0).view(-1))
-    if pages.suit(reused):
-        assert reused.data_ptr() == address
-        owners = len(pages._spares)
-        case.table = None
-        assert len(pages._spares) == owners - 1
+    assert reused.data_ptr() == address
+    assert not reused.untyped_storage().resizable()
+    spares = weakref.ref(pages._spares[case.table.untyped_storage()])
+    case.table = reused = held = None
+    assert spares() is None
 
 
+@pytest.mark.parametrize(
+    "shape",
+    [{"rows": 60_000, "dim": 128}, {"batch": 600, "length": 128, "dim": 128, "floats": True}],
+    ids=["an embedding under 32 MB", "a larger float input"],
+)
+def test_other_gradients_are_ordinary_tensors(shape):
+    case = make_case(**shape, draw=torch.randn)
+    case.table.requires_grad_()
+    case.forward(functional).backward(case.grad)
+    assert case.table.grad.untyped_storage().resizable()
+
+
+@needs_recycling
 def test_a_gradient_alive_at_exit_is_not_reused():
     program = """
 import atexit
 atexit.register(lambda: print(gradient(1).data_ptr() != first.data_ptr()))
 import torch, fastcnn
-model = fastcnn.TextCNN(70_000, 64, 2)
+model = fastcnn.TextCNN(140_000, 64, 2)
 def gradient(row):
     return torch.autograd.grad(model(torch.full((1, 5), row)).sum(), model.embedding.weight)[0]
 first = gradient(0)

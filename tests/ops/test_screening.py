@@ -1,11 +1,27 @@
 """Long texts of rare tokens are screened in int16 first. That must never change a result."""
 
+from contextlib import contextmanager
+
 import pytest
 import torch
 
 import fastcnn
 from fastcnn import functional, reference
+from tests.ops.cpu_routes import routes_taken, skip_unless_screening
 from tests.ops.harness import assert_as_accurate, assert_exact, assert_identical, make_case
+
+
+@pytest.fixture(autouse=True)
+def _only_where_it_screens(cpu_target):
+    skip_unless_screening(cpu_target)
+
+
+@contextmanager
+def screening(gives_way=False):
+    """Forces screening, and checks that it served, or that it left blocks to the direct route."""
+    with routes_taken("screened") as taken:
+        yield
+    assert "direct" in taken if gives_way else taken == {"screened"}
 
 
 def screened_case(**options):
@@ -23,37 +39,44 @@ def screened_case(**options):
     ids=lambda options: "-".join(options),
 )
 def test_small_integers_match_bit_for_bit(cpu_target, options):
-    assert_exact(screened_case(**options), cpu_target)
+    with screening():
+        assert_exact(screened_case(**options), cpu_target)
 
 
 def test_error_is_at_most_twice_pytorchs(cpu_target):
     case = screened_case(draw=torch.randn, dim=300)
     truth = case.run(reference, dtype=torch.float64)
-    assert_as_accurate(case.run(functional), case.run(reference), truth)
+    with screening():
+        assert_as_accurate(case.run(functional), case.run(reference), truth)
 
 
-@pytest.mark.parametrize("share", [0.05, 1.0], ids=["a few", "all"])
+@pytest.mark.parametrize("share", [0.02, 1.0], ids=["a few", "all"])
 def test_differences_too_small_for_int16_still_decide(cpu_target, share):
     case = screened_case(floats=True)
     case.table[..., 0] = torch.where(torch.rand(2, 300) < share, 100_000.0, 0.0)
-    assert_exact(case, cpu_target)
+    for weight in case.weights:
+        weight[..., 0] = 1
+    with screening(gives_way=share == 1):
+        assert_exact(case, cpu_target)
 
 
 def test_worst_case_rounding_cannot_hide_the_best_window(cpu_target):
     # Scaled to the length 32,000, every element of the best row rounds down and its rival's up.
     x, weight = torch.zeros(1, 400, 256), torch.ones(64, 256, 1)
-    x[0, :, 1] = torch.arange(400.0) - 400
+    x[0, :, 1] = torch.arange(400.0) - 2400  # the other windows are far behind
     x[0, :, 0], weight[:, 0] = 32_000, 0
     x[0, 100, 1:] = 31 / 64
     x[0, 200, 1:240] = 33 / 64
-    assert_identical(functional.conv_pool(x, [weight]), torch.full((1, 64), 255 * 31 / 64))
+    with screening():
+        assert_identical(functional.conv_pool(x, [weight]), torch.full((1, 64), 255 * 31 / 64))
 
 
 @pytest.mark.parametrize("scale", [0.0, 2.0**-100, 2.0**-30, 2.0**30, 2.0**60])
 def test_any_magnitude(cpu_target, scale):
     case = screened_case(bias=False)
     case.table *= scale
-    assert_exact(case, cpu_target)
+    with screening(gives_way=not 2.0**-30 <= scale <= 2.0**30):
+        assert_exact(case, cpu_target)
 
 
 @pytest.mark.parametrize("value", [float("nan"), float("inf")])
@@ -62,9 +85,13 @@ def test_nan_and_infinity_reach_the_output(cpu_target, place, value):
     case = screened_case()
     row, weight = case.table[case.ids[0, 9]], case.weights[1][2, 0, 1]
     {"row": row, "weight": weight, "bias": case.biases[0]}[place][3] = value
-    assert_identical(case.forward(functional), case.forward(reference))
+    with screening(gives_way=place != "bias"):
+        assert_identical(case.forward(functional), case.forward(reference))
 
 
 def test_frozen_model_with_almost_nothing_tabulated(cpu_target):
     model, ids = fastcnn.TextCNN(5000, 64, 3, padding=1).eval(), torch.randint(5000, (2, 300))
-    torch.testing.assert_close(fastcnn.freeze(model, 50_000)(ids), model(ids))
+    frozen = fastcnn.freeze(model, 50_000)
+    with screening():
+        logits = frozen(ids)
+    torch.testing.assert_close(logits, model(ids))

@@ -1,4 +1,5 @@
-// Some texts of a batch, rewritten for pooling: as slots of distinct ids, with long runs cut short.
+// A chunk is some consecutive texts of a batch, rewritten for pooling. Ids become slots (see
+// Slots), padding is written out, and a long run of one id is cut short.
 #pragma once
 
 #include "core/conv_pool/filters.h"
@@ -8,7 +9,8 @@ namespace fastcnn {
 
 // How far the layers' windows reach around a text.
 struct Extent {
-  int64_t widest = 0, left = 0, right = 0, positions;
+  int64_t widest = 0, left = 0, right = 0;  // the largest of any layer
+  int64_t positions;                        // the most that a text takes, with its padding
 
   template <class T>
   Extent(const Texts& texts, const std::vector<Filters<T>>& layers) {
@@ -84,13 +86,13 @@ struct Chunk {
   // `features` and `windows` are those of the whole batch, `stride` wide.
   template <class T>
   void pool(const Kernels<T>& kernels, const Filters<T>& block, const T* padded_bias,
-            const void* const* projections, bool cold, T* features, int32_t* windows,
+            const void* const* projections, bool beyond_cache, T* features, int32_t* windows,
             int64_t stride) const {
     const int64_t at = first_text * stride + block.feature;
-    kernels.pool({projections, cold, slots.data(), origin.data(), starts.data(), sizes.data(),
-                  static_cast<int64_t>(sizes.size()), block.count, block.width, block.left,
-                  block.right, padded_bias, features + at, windows ? windows + at : nullptr,
-                  stride});
+    kernels.pool({projections, beyond_cache, slots.data(), origin.data(), starts.data(),
+                  sizes.data(), static_cast<int64_t>(sizes.size()), block.count, block.width,
+                  block.left, block.right, padded_bias, block.relu, features + at,
+                  windows ? windows + at : nullptr, stride});
   }
 };
 
@@ -106,15 +108,17 @@ template <class Prepare, class Work>
 void run_chunks(const Texts& texts, int64_t chunks, int64_t tasks, Threads threads,
                 const Prepare& prepare, const Work& work) {
   // Cutting costs a float input nothing, as it has no tokens to share.
-  const int64_t each = threads.count() == 1 ? 1 : texts.ids ? 2 : 6;
-  chunks = std::min(std::max(chunks, ceil_div(each * threads.count(), tasks)), texts.batch);
+  const int64_t tasks_per_thread = threads.count() == 1 ? 1 : texts.ids ? 2 : 6;
+  chunks =
+      std::min(std::max(chunks, ceil_div(tasks_per_thread * threads.count(), tasks)), texts.batch);
   for (int64_t first = 0; first < chunks; first += threads.count()) {
     const int64_t count = std::min(threads.count(), chunks - first);
-    std::vector<decltype(prepare(0, 0))> wave(count);
+    std::vector<decltype(prepare(0, 0))> prepared(count);
     threads.run_tasks(count, [&](int64_t i) {
-      wave[i] = prepare(texts.batch * (first + i) / chunks, texts.batch * (first + i + 1) / chunks);
+      prepared[i] =
+          prepare(texts.batch * (first + i) / chunks, texts.batch * (first + i + 1) / chunks);
     });
-    threads.run_tasks(count * tasks, [&](int64_t i) { work(wave[i % count], i / count); });
+    threads.run_tasks(count * tasks, [&](int64_t i) { work(prepared[i % count], i / count); });
   }
 }
 

@@ -7,7 +7,8 @@ namespace {
 constexpr int64_t kFiltersPerTask = 16, kTextsAhead = 8;
 constexpr int64_t kTextsPerSum = 128;  // short sums round less
 
-// Either output may be null.
+// The gradients of a block of filters. `rows` are the embeddings by slot. Either output may be
+// null.
 template <class T>
 void block_gradient(const Winners<T>& winners, const Filters<T> block, const T* const* rows,
                     T* weight_grad, T* bias_grad) {
@@ -18,9 +19,9 @@ void block_gradient(const Winners<T>& winners, const Filters<T> block, const T* 
   const Kernels<T>& kernels = winners.context.template kernels<T>();
   const int64_t batch = winners.texts.batch, length = winners.texts.length;
   const int64_t dim = winners.texts.dim, width = block.width;
-  const bool staged = weight_grad && block.conv1d && width > 1;
-  const Scratch staging(staged ? block.count * width * dim * sizeof(T) : 0);
-  T* sums = staged ? staging.as<T>() : weight_grad;
+  const bool needs_transpose = weight_grad && block.conv1d && width > 1;
+  const Scratch tap_major_sums(needs_transpose ? block.count * width * dim * sizeof(T) : 0);
+  T* sums = needs_transpose ? tap_major_sums.as<T>() : weight_grad;
   double bias_sums[kFiltersPerTask] = {};
 
   for (int64_t first = 0; first < batch; first += kTextsPerSum) {
@@ -38,7 +39,7 @@ void block_gradient(const Winners<T>& winners, const Filters<T> block, const T* 
       }
       for (int64_t f = 0; f < block.count; ++f) {
         lists[f][found[f]] = {text, int32_t(windows[f] - block.left), grad[f]};
-        found[f] += winners.is_live(windows[f], grad[f]);
+        found[f] += winners.has_gradient(windows[f], grad[f]);
       }
     }
     const int32_t* slots = winners.slots(first);
@@ -57,7 +58,7 @@ void block_gradient(const Winners<T>& winners, const Filters<T> block, const T* 
       }
     }
   }
-  if (staged) kernels.transpose(sums, block.count, width, dim, weight_grad);
+  if (needs_transpose) kernels.transpose(sums, block.count, width, dim, weight_grad);
   if (bias_grad) std::copy_n(bias_sums, block.count, bias_grad + block.feature);
 }
 

@@ -8,17 +8,22 @@
 
 namespace fastcnn {
 
-// Filters of one width: a whole layer's, or a block of them.
+// Filters of one width: a whole layer's, or a block of them. A filter has `width` taps, each a
+// vector that multiplies one token. A window is the `width` neighbouring tokens under it.
 template <class T>
 struct Filters {
   const T* weights;
   const T* bias;  // may be null
-  int64_t count, width, left, right;
+  int64_t count, width;
+  int64_t left, right;  // zero vectors of padding around a text
   bool conv1d;          // weights are [count, dim, width], not [count, width, dim]
+  bool relu = true;     // if false, a feature is the plain maximum plus the bias
   int64_t feature = 0;  // the first one's index among all the features
-  size_t layer = 0;
+  size_t layer = 0;     // its index among the layers
 
+  // Of the filters' panel: one for each tap, up to whole vectors.
   int64_t columns(int64_t lanes) const { return round_up(count * width, lanes); }
+  // In a text of this length. One shorter than the filters still has a window.
   int64_t windows(int64_t length) const {
     return std::max<int64_t>(length + left + right - width + 1, 1);
   }

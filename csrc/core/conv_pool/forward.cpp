@@ -1,7 +1,8 @@
-// Forward: score a chunk's windows under a block of filters, by one of routes.h, and pool them.
+// The batch is cut into chunks of texts, and the filters into blocks. A task scores one chunk's
+// windows under one block, by one of the routes of route.h, and pools them.
 #include "core/conv_pool/forward.h"
 
-#include "core/conv_pool/routes.h"
+#include "core/conv_pool/cost_model.h"
 
 namespace fastcnn {
 namespace {
@@ -21,12 +22,13 @@ int64_t block_size(int64_t width, int64_t bytes_per_tap, int64_t features, int64
   return size;
 }
 
+// A chunk and its tokens' embeddings, in the forms that the routes need.
 template <class T>
 struct Gathered {
   Chunk chunk;
-  Rows<T> rows;
+  Rows<T> rows;                       // by slot
   std::vector<const T*> by_position;  // unless every layer is projected
-  QuantizedRows quantized;
+  QuantizedRows quantized;            // if some layer is screened
 };
 
 // One task: a block of filters over a chunk.
@@ -38,6 +40,24 @@ struct Pooler {
   T* features;
   int32_t* windows;
   int64_t stride;
+
+  // Returns the route that it took in the end. `routines` are null unless it can screen.
+  Route run(Route route, const Screen* routines, const Filters<T>& block) const {
+    if constexpr (std::is_same_v<T, float>) {
+      if (route == Route::screened) {
+        if (screen_block(*routines, gathered.chunk, gathered.by_position.data(), gathered.quantized,
+                         block, dim, features, windows, stride)) {
+          return route;
+        }
+        route = Route::direct;
+      }
+    }
+    route == Route::projected ? project(block) : score(block, route == Route::copied);
+    return route;
+  }
+
+ private:
+  static constexpr int64_t kWindowGroup = 48;  // stay in cache while every filter passes over them
 
   void project(const Filters<T>& block) const {
     const int64_t count = gathered.chunk.ids.size(), columns = block.columns(kernels.lanes);
@@ -74,16 +94,6 @@ struct Pooler {
     pool(scored, block, scores.as<T>(), count, block.count);
   }
 
-  void screen(const Screen& routines, const Filters<float>& block) const {
-    if (!screen_block(routines, gathered.chunk, gathered.by_position.data(), gathered.quantized,
-                      block, dim, features, windows, stride)) {
-      score(block, false);
-    }
-  }
-
- private:
-  static constexpr int64_t kWindowGroup = 48;  // stay in cache while every filter passes over them
-
   void score_group(const Filters<T>& block, bool copy, const T* const* const* starts, int64_t count,
                    T* scores) const {
     const int64_t width = block.width, span = width * dim;
@@ -114,8 +124,8 @@ struct Pooler {
     for (int64_t slot = 0; slot < count; ++slot) projections[slot] = rows + slot * columns;
     T bias[kLargestBlock] = {};
     if (block.bias) std::copy_n(block.bias, block.count, bias);
-    const bool cold = count * columns * sizeof(T) > kCachedBytes;
-    chunk.pool(kernels, block, bias, projections, cold, features, windows, stride);
+    const bool beyond_cache = count * columns * sizeof(T) > kCachedBytes;
+    chunk.pool(kernels, block, bias, projections, beyond_cache, features, windows, stride);
   }
 };
 
@@ -131,15 +141,19 @@ void conv_pool_forward(const Context& context, const Texts& texts, std::vector<F
   const int64_t chunks = count_chunks(texts, layers, positions_per_chunk(texts));
   const std::pair<int64_t, int64_t> sampled = fullest_chunk(texts, chunks);
   Chunk sample(texts, sampled.first, sampled.second, layers);
+  RouteProbe* const probe = context.route_probe;
+  const std::optional<Route> forced = probe ? probe->forced : std::nullopt;
   std::vector<Route> routes;
   std::vector<Scratch> transposed(layers.size());
   for (auto& layer : layers) {
     const Route route =
-        routes.emplace_back(choose_route(layer, sample, dim, kernels.lanes, screen));
+        routes.emplace_back(choose_route(layer, sample, dim, kernels.lanes, screen, forced));
     if (route == Route::direct || route == Route::screened)
       make_tap_major(context, layer, dim, transposed[layer.layer]);
   }
-  const auto taking = [&](Route route) { return std::count(routes.begin(), routes.end(), route); };
+  const auto layers_taking = [&](Route route) {
+    return std::count(routes.begin(), routes.end(), route);
+  };
 
   const double vectors = double(taps) / kernels.lanes + layers.size();
   const Threads threads =
@@ -158,13 +172,13 @@ void conv_pool_forward(const Context& context, const Texts& texts, std::vector<F
         chunk =
             std::pair(begin, end) == sampled ? std::move(sample) : Chunk(texts, begin, end, layers);
         gathered.rows = Rows<T>(context, texts, chunk.ids);
-        if (taking(Route::projected) < std::ptrdiff_t(layers.size())) {
+        if (layers_taking(Route::projected) < std::ptrdiff_t(layers.size())) {
           gathered.by_position.resize(chunk.slots.size());
           std::transform(chunk.slots.begin(), chunk.slots.end(), gathered.by_position.begin(),
                          [&](int32_t slot) { return gathered.rows.pointers[slot]; });
         }
         if constexpr (std::is_same_v<T, float>) {
-          if (taking(Route::screened)) {
+          if (layers_taking(Route::screened)) {
             gathered.quantized =
                 QuantizedRows(context.threads, *screen, gathered.rows.pointers, dim);
           }
@@ -174,10 +188,8 @@ void conv_pool_forward(const Context& context, const Texts& texts, std::vector<F
       [&](const Gathered<T>& gathered, int64_t task) {
         const Filters<T>& block = blocks[task];
         const Pooler<T> pooler{kernels, gathered, dim, features, windows, stride};
-        const Route route = routes[block.layer];
-        if (route == Route::projected) return pooler.project(block);
-        if (route != Route::screened) return pooler.score(block, route == Route::copied);
-        if constexpr (std::is_same_v<T, float>) pooler.screen(*screen, block);
+        const Route taken = pooler.run(routes[block.layer], screen, block);
+        if (probe) probe->taken |= 1 << static_cast<int>(taken);
       });
 }
 

@@ -6,6 +6,7 @@ namespace {
 // Vectors are scaled to this length. Then no element leaves int16, and by Cauchy-Schwarz no
 // partial sum of a product leaves int32.
 constexpr float kLength = 32000;
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 // The value of one int16 step for a vector of this squared length; NaN if it cannot be screened.
 // The floor covers squares that underflowed.
@@ -18,7 +19,8 @@ float scale_for(float squared_length) {
 // The tenth on top covers the float32 arithmetic around it.
 float product_error(int64_t dim) { return 1.1f * (kLength * std::sqrt(float(dim)) + dim / 4.0f); }
 
-// Quantizes and packs tap-major filters. A filter's `floor` is the score at which ReLU opens.
+// Quantizes and packs filters [count, width, dim]. A filter's `floor` is the score above which it
+// has a feature: ReLU zeroes the rest.
 bool pack_quantized(const Screen& screen, const Filters<float>& block, int64_t dim, int32_t* panel,
                     float* floors) {
   const int64_t pairs = ceil_div(dim, 2), width = block.width;
@@ -35,7 +37,7 @@ bool pack_quantized(const Screen& screen, const Filters<float>& block, int64_t d
     for (int64_t tap = f * width; tap < (f + 1) * width; ++tap) {
       screen.quantize(weights + tap * dim, dim, 1 / scale, quantized.as<int32_t>() + tap * pairs);
     }
-    floors[f] = block.bias ? -block.bias[f] / scale : 0;
+    floors[f] = !block.relu ? -kInfinity : block.bias ? -block.bias[f] / scale : 0;
   }
   screen.pack(quantized.as<int32_t>(), block.count, width, pairs, false, panel,
               block.columns(screen.lanes));
@@ -103,7 +105,7 @@ bool screen_block(const Screen& screen, const Chunk& chunk, const float* const* 
 
     float best[kLargestBlock];
     int32_t where[kLargestBlock] = {};
-    std::fill_n(best, block.count, -std::numeric_limits<float>::infinity());
+    std::fill_n(best, block.count, -kInfinity);
     // Each filter's windows come in order, so the first wins ties.
     for (int64_t i = 0; i < found; ++i) {
       const auto [t, f, score] = candidates[i];
@@ -112,8 +114,9 @@ bool screen_block(const Screen& screen, const Chunk& chunk, const float* const* 
     for (int64_t f = 0; f < block.count; ++f) {
       const int64_t at = (chunk.first_text + text) * stride + block.feature + f;
       const float feature = best[f] + (block.bias ? block.bias[f] : 0);
-      features[at] = feature <= 0 ? 0 : feature;
-      if (windows) windows[at] = feature <= 0 ? -1 : chunk.origin[first + where[f]] + block.left;
+      const bool zeroed = block.relu && feature <= 0;
+      features[at] = zeroed ? 0 : feature;
+      if (windows) windows[at] = zeroed ? -1 : chunk.origin[first + where[f]] + block.left;
     }
   }
   return true;

@@ -8,7 +8,8 @@
 
 namespace fastcnn {
 
-// The cost of screening `distinct` rows, where projecting one in float32 costs 1.
+// The cost of screening `distinct` rows, where projecting one in float32 costs 1. Infinite for a
+// `dim` that cannot be screened.
 double screening_cost(int64_t distinct, int64_t texts, int64_t positions, int64_t dim,
                       int64_t taps);
 
@@ -23,8 +24,9 @@ struct QuantizedRows {
                 int64_t dim);
 };
 
-// Pools tap-major filters over `rows`, which is by position. Returns false if a value is not finite
-// or too many windows are close to the best: scoring them all then gives the same result.
+// Pools filters [count, width, dim] over `rows`, which is by position. Returns false if a value is
+// not finite or too many windows are close to the best: scoring them all then gives the same
+// result.
 bool screen_block(const Screen& screen, const Chunk& chunk, const float* const* rows,
                   const QuantizedRows& quantized, const Filters<float>& block, int64_t dim,
                   float* features, int32_t* windows, int64_t stride);

@@ -1,5 +1,6 @@
 // A token's gradient is a weighted sum of the filter taps that lay on it. Once a text's winners are
-// sorted by where they start, those that cover one position are neighbours: a run of terms.
+// sorted by where they start, those that cover one position are neighbours in that list. So each
+// position of each text needs only a Run: a range of the list's terms.
 #include "core/conv_pool/backward.h"
 
 namespace fastcnn {
@@ -16,7 +17,7 @@ class TableGradient {
         out_(out),
         dense_(dense),
         written_(winners.ids.size()),
-        head_(winners.ids.size(), -1) {}
+        first_run_(winners.ids.size(), -1) {}
 
   void write() {
     // As many layers at a time as have their weights in the L2 cache together.
@@ -35,11 +36,14 @@ class TableGradient {
   static constexpr int64_t kGroupItems = 1 << 17;  // terms and runs at a time: bounds the memory
   static constexpr int64_t kSlotsPerTask = 16;
 
+  // The terms that cover one position. A slot's runs are chained, and one task sums them all.
   struct Run {
     const Term<T>* terms;
-    int32_t count, position, slot, next;  // `next` is the same slot's
+    int32_t count, position, slot;
+    int32_t next;  // the index of this slot's next run, or -1
   };
 
+  // Adds these layers' part of the gradient, for a group of texts at a time.
   void add(std::vector<Filters<T>> layers) {
     const Texts& texts = winners_.texts;
     std::vector<Scratch> transposed(layers.size());
@@ -51,14 +55,14 @@ class TableGradient {
       text_runs += std::min(texts.length, layer.count * layer.width);
       largest = std::max(largest, layer.count);
     }
-    const int64_t most =
+    const int64_t group_texts =
         std::clamp<int64_t>(kGroupItems / (text_terms + text_runs), 1, texts.batch);
-    const Scratch term_memory(most * text_terms * sizeof(Term<T>));
-    const Scratch run_memory(most * text_runs * sizeof(Run));
+    const Scratch term_memory(group_texts * text_terms * sizeof(Term<T>));
+    const Scratch run_memory(group_texts * text_runs * sizeof(Run));
     Run* const runs = run_memory.as<Run>();
-    std::vector<Run*> ends(most);
+    std::vector<Run*> ends(group_texts);
 
-    const int64_t groups = ceil_div(texts.batch, most);
+    const int64_t groups = ceil_div(texts.batch, group_texts);
     for (int64_t group = 0; group < groups; ++group) {
       const int64_t first = texts.batch * group / groups;
       const int64_t count = texts.batch * (group + 1) / groups - first;
@@ -76,20 +80,22 @@ class TableGradient {
           ends[b] = end;
         }
       });
-      std::vector<int32_t> live(std::min<int64_t>(count * text_runs, head_.size()) + 1);
-      int64_t live_count = 0;
+      // Chain each slot's runs, and list the slots that have any.
+      std::vector<int32_t> covered(std::min<int64_t>(count * text_runs, first_run_.size()) + 1);
+      int64_t covered_count = 0;
       for (int64_t b = 0; b < count; ++b) {
         for (Run *run = runs + b * text_runs, *end = ends[b]; run < end; ++run) {
-          run->next = std::exchange(head_[run->slot], run - runs);
-          live[live_count] = run->slot;
-          live_count += run->next < 0;
+          run->next = std::exchange(first_run_[run->slot], run - runs);
+          covered[covered_count] = run->slot;
+          covered_count += run->next < 0;
         }
       }
       const int64_t grain = std::max(kSlotsPerTask, 1024 / texts.dim);
-      winners_.threads.run_ranges(live_count, grain, [&](int64_t begin, int64_t end) {
-        add_runs(runs, live.data() + begin, end - begin);
+      winners_.threads.run_ranges(covered_count, grain, [&](int64_t begin, int64_t end) {
+        add_runs(runs, covered.data() + begin, end - begin);
       });
-      for (int64_t i = 0; i < live_count; ++i) head_[live[i]] = -1, written_[live[i]] = true;
+      for (int64_t i = 0; i < covered_count; ++i)
+        first_run_[covered[i]] = -1, written_[covered[i]] = true;
     }
   }
 
@@ -103,20 +109,20 @@ class TableGradient {
     for (int64_t i = 0; i < count; ++i) {
       if (i + 4 < count) {
         __builtin_prefetch(row_of(slots[i + 4]), 1);
-        __builtin_prefetch(runs + head_[slots[i + 4]]);
-        __builtin_prefetch(runs[head_[slots[i + 1]]].terms);
+        __builtin_prefetch(runs + first_run_[slots[i + 4]]);
+        __builtin_prefetch(runs[first_run_[slots[i + 1]]].terms);
       }
       T* row = row_of(slots[i]);
-      bool fresh = !written_[slots[i]];
-      for (int32_t at = head_[slots[i]]; at >= 0; at = runs[at].next, fresh = false) {
+      bool overwrite = !written_[slots[i]];
+      for (int32_t at = first_run_[slots[i]]; at >= 0; at = runs[at].next, overwrite = false) {
         const Run& run = runs[at];
         if (run.next >= 0) __builtin_prefetch(runs[run.next].terms);
-        kernels_.add_terms(run.terms, run.count, run.position * dim, dim, fresh, row);
+        kernels_.add_terms(run.terms, run.count, run.position * dim, dim, overwrite, row);
       }
     }
   }
 
-  // Orders one layer's live features in one text by their windows.
+  // Orders one layer's winners in one text by their windows.
   class Sorter {
    public:
     struct Bucket {
@@ -124,7 +130,7 @@ class TableGradient {
     };
     std::vector<Bucket> buckets;  // one for each window that has winners
 
-    explicit Sorter(int64_t most) : buckets(most + 1), keys_(most + 1) {}
+    explicit Sorter(int64_t filters) : buckets(filters + 1), keys_(filters + 1) {}
 
     // Calls place(rank, filter, window) for each, and returns the number of buckets.
     template <class Place>
@@ -133,10 +139,10 @@ class TableGradient {
       uint64_t *const keys = keys_.data(), *end = keys;
       for (int64_t f = 0; f < filters; ++f) {
         *end = static_cast<uint64_t>(windows[f]) << 32 | f;
-        end += Winners<T>::is_live(windows[f], grad[f]);
+        end += Winners<T>::has_gradient(windows[f], grad[f]);
       }
       Bucket* bucket = buckets.data();
-      if (window_count > 8 * (end - keys)) {
+      if (window_count > 8 * (end - keys)) {  // too few winners to repay a counting sort
         std::sort(keys, end);
         for (int32_t rank = 0; rank < end - keys; ++rank) {
           const int32_t window = keys[rank] >> 32;
@@ -199,8 +205,8 @@ class TableGradient {
   const Winners<T>& winners_;
   T* const out_;
   const bool dense_;
-  std::vector<char> written_;  // by slot
-  std::vector<int32_t> head_;  // by slot: its first run, or -1
+  std::vector<char> written_;       // by slot
+  std::vector<int32_t> first_run_;  // by slot: its first run, or -1
 };
 
 }  // namespace

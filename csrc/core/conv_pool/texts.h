@@ -11,7 +11,7 @@
 namespace fastcnn {
 
 inline void check_ids(const int64_t* ids, int64_t count, int64_t rows) {
-  uint64_t signs = 0;  // a first pass that vectorises
+  uint64_t signs = 0;  // negative if an id is below 0 or above rows - 1; this pass vectorises
   for (int64_t i = 0; i < count; ++i) signs |= ids[i] | (uint64_t(rows - 1) - ids[i]);
   for (int64_t i = 0; signs >> 63 && i < count; ++i) {
     if (static_cast<uint64_t>(ids[i]) >= static_cast<uint64_t>(rows)) {
@@ -86,7 +86,7 @@ class Slots {
     std::fill_n(buckets_, mask_ + 1, kEmpty);
   }
 
-  // Branches only on a collision: whether an id is new is unpredictable.
+  // The id's slot. Branches only on a collision, because whether an id is new is unpredictable.
   int32_t of(int64_t id) {
     ids_[count_] = id;
     for (uint64_t at = static_cast<uint64_t>(id) * multiplier_ >> shift_;; at = (at + 1) & mask_) {

@@ -1,4 +1,5 @@
-// What both gradients are made from: each feature's winning window, and the tokens under it.
+// What both gradients are made from: each feature's winner, the window that gave its max, and the
+// distinct tokens under the winners, numbered as slots (see Slots).
 #pragma once
 
 #include "core/conv_pool/filters.h"
@@ -11,12 +12,12 @@ struct Winners {
   const Context& context;
   const Texts& texts;
   const std::vector<Filters<T>> layers;
-  const T* grad;           // [texts, stride]
+  const T* grad;           // the features' gradient, [texts, stride]
   const int32_t* windows;  // likewise
   const int64_t stride;
   const Threads threads;
   std::vector<int64_t> ids;  // by slot
-  int64_t first_trained;     // the padding row, if there is one, is slot 0
+  int64_t first_trained;     // 1 if slot 0 is the padding row, which gets no gradient; else 0
 
   // With `every_id`, tokens that no winner covers get a slot too.
   Winners(const Context& context, const Texts& texts, std::vector<Filters<T>> filters,
@@ -38,19 +39,19 @@ struct Winners {
     if (padding_idx >= 0) distinct.of(padding_idx);
     for (int64_t text = 0; text < source.batch; ++text) {
       int32_t* slot = slots_.as<int32_t>() + text * length;
-      const auto number = [&](int64_t from, int64_t to) {
+      const auto give_slots = [&](int64_t from, int64_t to) {
         for (int64_t t = std::max<int64_t>(from, 0); t < std::min(to, length); ++t) {
           slot[t] = distinct.of(source.id(text, t));
         }
       };
       if (all) {
-        number(0, length);
+        give_slots(0, length);
         continue;
       }
       for (const auto& layer : layers) {
         for (int64_t f = 0, at = text * stride + layer.feature; f < layer.count; ++f, ++at) {
           const int64_t start = windows[at] - layer.left;
-          if (is_live(windows[at], grad[at])) number(start, start + layer.width);
+          if (has_gradient(windows[at], grad[at])) give_slots(start, start + layer.width);
         }
       }
     }
@@ -60,11 +61,11 @@ struct Winners {
   const int64_t* trained_ids() const { return ids.data() + first_trained; }
   int64_t count_trained() const { return ids.size() - first_trained; }
 
-  // By position. Those that no live window covers may be undefined.
+  // By position. Those that no winner with a gradient covers may be undefined.
   const int32_t* slots(int64_t text) const { return slots_.as<int32_t>() + text * texts.length; }
 
   // Whether a feature passes a gradient back. Behind dropout a branch on it is unpredictable.
-  static bool is_live(int32_t window, T grad) { return (window >= 0) & (grad != 0); }
+  static bool has_gradient(int32_t window, T grad) { return (window >= 0) & (grad != 0); }
 
  private:
   Scratch slots_;

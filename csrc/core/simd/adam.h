@@ -5,11 +5,11 @@ struct AdamLanes {
   Vec<float, N> weights, mean, square, update;
 };
 
-template <bool Fed, int N>
+template <bool HasGrad, int N>
 FASTCNN_INLINE AdamLanes<N> adam_compute(const AdamRow& row, int64_t at) {
   Vec<float, N> mean = load<float, N>(row.mean + at) * row.decay1;
   Vec<float, N> square = load<float, N>(row.square + at) * row.decay2;
-  if constexpr (Fed) {
+  if constexpr (HasGrad) {
     const Vec<float, N> grad = load<float, N>(row.grad + at);
     mean += row.gain1 * grad;
     square += row.gain2 * grad * grad;
@@ -18,10 +18,10 @@ FASTCNN_INLINE AdamLanes<N> adam_compute(const AdamRow& row, int64_t at) {
   return {load<float, N>(row.weights + at) - row.step_size * update, mean, square, update};
 }
 
-template <bool Fed, int N>
+template <bool HasGrad, int N>
 FASTCNN_INLINE void adam_store(const AdamRow& row, int64_t at, const AdamLanes<N>& lanes) {
   store(row.weights + at, lanes.weights);
-  if constexpr (Fed) {
+  if constexpr (HasGrad) {
     store(row.mean + at, lanes.mean);
     store(row.square + at, lanes.square);
   }
@@ -40,28 +40,28 @@ FASTCNN_INLINE AdamMotion adam_motion(Vec<float, N> largest, Vec<float, N> sum) 
   }
 }
 
-template <bool Fed, int N = kLanes<float>>
+template <bool HasGrad, int N = kLanes<float>>
 AdamMotion adam_pass(const AdamRow row) {
   if constexpr (N > 1) {
-    if (row.width < N) return adam_pass<Fed, (N > 4 ? 4 : 1)>(row);
+    if (row.width < N) return adam_pass<HasGrad, (N > 4 ? 4 : 1)>(row);
   }
   using V = Vec<float, N>;
   // The last vector overlaps the one before, so it is computed first and stored last.
   const int64_t tail = row.width - N;
-  const AdamLanes<N> last = adam_compute<Fed, N>(row, tail);
+  const AdamLanes<N> last = adam_compute<HasGrad, N>(row, tail);
   V column;
   for (int i = 0; i < N; ++i) column[i] = i;
   const float overlap = (N - row.width % N) % N;
   V largest = last.update * last.update;
   V sum = column >= overlap ? last.weights * last.weights : V{};
   for (int64_t at = 0; at < tail; at += N) {
-    const AdamLanes<N> lanes = adam_compute<Fed, N>(row, at);
-    adam_store<Fed>(row, at, lanes);
+    const AdamLanes<N> lanes = adam_compute<HasGrad, N>(row, at);
+    adam_store<HasGrad>(row, at, lanes);
     const V squared = lanes.update * lanes.update;
     largest = squared > largest ? squared : largest;
     sum += lanes.weights * lanes.weights;
   }
-  adam_store<Fed>(row, tail, last);
+  adam_store<HasGrad>(row, tail, last);
   return adam_motion<N>(largest, sum);
 }
 

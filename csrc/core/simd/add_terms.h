@@ -1,10 +1,10 @@
-// A weighted sum of rows: both of the convolution's gradients, once the max has thinned them out.
+// A weighted sum of rows: both of the convolution's gradients, as the max leaves few terms.
 
 constexpr int kStripVectors = FASTCNN_REGISTERS * 5 / 8;
 
 // `size` columns in `Vectors` vectors. The last overlaps its neighbour rather than overrun.
 template <class T, int Lanes, int Vectors>
-void add_strip(const Term<T>* terms, int64_t count, int64_t offset, int64_t size, bool fresh,
+void add_strip(const Term<T>* terms, int64_t count, int64_t offset, int64_t size, bool overwrite,
                T* out) {
   const int64_t tail = size - Lanes;
   Vec<T, Lanes> sum[Vectors];
@@ -18,7 +18,7 @@ void add_strip(const Term<T>* terms, int64_t count, int64_t offset, int64_t size
       sum[v] += scale * load<T, Lanes>(row + (v + 1 < Vectors ? v * Lanes : tail));
     }
   }
-  if (!fresh) {
+  if (!overwrite) {
     FASTCNN_UNROLL
     for (int v = 0; v < Vectors; ++v) {
       sum[v] += load<T, Lanes>(out + (v + 1 < Vectors ? v * Lanes : tail));
@@ -35,10 +35,10 @@ FASTCNN_INLINE auto strip_adder(int64_t vectors, std::index_sequence<I...>) {
 }
 
 template <class T, int Lanes = kLanes<T>>
-void add_terms(const Term<T>* terms, int64_t count, int64_t offset, int64_t dim, bool fresh,
+void add_terms(const Term<T>* terms, int64_t count, int64_t offset, int64_t dim, bool overwrite,
                T* out) {
   if constexpr (Lanes > 1) {
-    if (dim < Lanes) return add_terms<T, Lanes / 2>(terms, count, offset, dim, fresh, out);
+    if (dim < Lanes) return add_terms<T, Lanes / 2>(terms, count, offset, dim, overwrite, out);
   }
   constexpr int most = Lanes == kLanes<T> ? kStripVectors : 2;
   constexpr std::make_index_sequence<most> sizes;
@@ -46,7 +46,8 @@ void add_terms(const Term<T>* terms, int64_t count, int64_t offset, int64_t dim,
     // The last two strips are even, so that the overlapping vector has its neighbour in its own.
     const int64_t vectors = left <= most ? left : std::min<int64_t>(most, left / 2);
     const int64_t size = std::min(vectors * Lanes, dim - column);
-    strip_adder<T, Lanes>(vectors, sizes)(terms, count, offset + column, size, fresh, out + column);
+    strip_adder<T, Lanes>(vectors, sizes)(terms, count, offset + column, size, overwrite,
+                                          out + column);
     left -= vectors, column += size;
   }
 }

@@ -1,4 +1,12 @@
-// The vectorised leaf routines. simd/ compiles them once for each instruction set.
+// The vectorised leaf routines, which this folder compiles once for each instruction set.
+//
+// Terms used throughout the core:
+//   lanes       how many numbers one vector register holds
+//   tap         one position of a filter: a vector of `dim` weights
+//   panel       some filters' taps as the columns of a matrix [dim, columns], ready for `project`
+//   projection  a token's embedding times a panel: its score under every tap
+//   slot        a token's number among the distinct tokens of some texts
+//   pitch       the distance in elements from one row of an array to the next
 #pragma once
 
 #include <algorithm>
@@ -35,13 +43,14 @@ constexpr int64_t kLookahead = 32;
 template <class T>
 struct PoolJob {
   const void* const* projections;  // by slot
-  bool cold;                       // they are not all in the L2 cache
+  bool beyond_cache;               // they are not all in the L2 cache, so prefetch them
   const int32_t* slots;            // the texts, one after another
   const int32_t* origin;           // beside `slots`: where in its text a window starting here lies
   const int64_t* starts;           // by text: the index of its position 0 in `slots`
   const int32_t* sizes;            // by text: how many positions it has there
   int64_t texts, filters, width, left, right;
   const T* bias;
+  bool relu;
   T* features;
   int32_t* windows;  // may be null
   int64_t output_stride;
@@ -73,6 +82,7 @@ struct RowsJob {
   float* features;
 };
 
+// One term of a weighted sum of rows.
 template <class T>
 struct Term {
   uintptr_t address;  // an integer, since it may lie outside the array until an offset is added
@@ -101,6 +111,8 @@ template <class T>
 struct LrnJob {
   int64_t rows, count, pitch, scratch_pitch, shift, before, after;
   T alpha, beta, k;  // alpha is already divided by the window's size
+  // Scratch arrays: x^2; and in the backward pass, with base = k + alpha * the window's sum,
+  // grad * x / base^(beta + 1) and grad / base^beta.
   T *squares, *shares, *direct;
 };
 
@@ -112,6 +124,7 @@ struct AdamRow {
   const float* grad;
 };
 
+// How far a row moved, from which the caller tells when it will be at rest.
 struct AdamMotion {
   float speed_squared;    // of the largest update / step_size
   float weights_squared;  // summed
@@ -130,9 +143,10 @@ struct Kernels {
                   int64_t columns, T* out);
   void (*pool)(const PoolJob<T>& job);
   void (*score)(const ScoreJob<T>& job);
-  // Adds the scaled rows, each read from `offset` on, to `out`, which counts as zero if `fresh`.
-  void (*add_terms)(const Term<T>* terms, int64_t count, int64_t offset, int64_t dim, bool fresh,
-                    T* out);
+  // Adds the scaled rows, each read from `offset` on, to `out`, or replaces it if `overwrite`.
+  void (*add_terms)(const Term<T>* terms, int64_t count, int64_t offset, int64_t dim,
+                    bool overwrite, T* out);
+  // From and to 16-bit storage. Native storage is copied.
   void (*widen)(const void* from, Storage storage, int64_t count, T* to);
   void (*narrow)(const T* from, int64_t count, Storage storage, void* to);
   void (*lrn_forward)(const LrnJob<T>& job, const T* x, T* y);
@@ -143,6 +157,7 @@ struct Kernels {
                              int64_t channels, T* grad_x);
 };
 
+// A window that may be a filter's best, with its exact score once that is known.
 struct Candidate {
   int32_t window, filter;
   float score;
@@ -161,7 +176,7 @@ struct ShortlistJob {
   int64_t capacity;
 };
 
-// The routines of screening.h. An int32 input holds two int16.
+// The routines of conv_pool/screening.h. An int32 input holds two int16.
 struct Screen {
   int64_t lanes;
   // Also prefetches `dim` values at `upcoming`.
@@ -176,6 +191,7 @@ struct Screen {
                 Candidate* candidates, int64_t count);
 };
 
+// Everything that is compiled for one instruction set.
 struct LevelKernels {
   const Screen* screen;
   Kernels<float> f32;

@@ -61,15 +61,15 @@ FASTCNN_INLINE Vec<T, N> window_sum(const T* centre, int64_t shift, int64_t befo
   return sum;
 }
 
-// Visits every vector of a job: `at` in the tensors, `own` in the scratch arrays. A run's last
-// vector overlaps the one before, which is harmless since no pass reads what it writes.
-#define FASTCNN_EACH_VECTOR(...)                                                 \
-  for (int64_t row = 0; row < job.rows; ++row) {                                 \
-    for (int64_t step = 0; step < job.count; step += N) {                        \
-      const int64_t i = std::min<int64_t>(step, job.count - N);                  \
-      const int64_t at = row * job.pitch + i, own = row * job.scratch_pitch + i; \
-      __VA_ARGS__                                                                \
-    }                                                                            \
+// Visits every vector of a job: `at` in the tensors, `scratch_at` in the scratch arrays. A run's
+// last vector overlaps the one before, which is harmless since no pass reads what it writes.
+#define FASTCNN_EACH_VECTOR(...)                                                        \
+  for (int64_t row = 0; row < job.rows; ++row) {                                        \
+    for (int64_t step = 0; step < job.count; step += N) {                               \
+      const int64_t i = std::min<int64_t>(step, job.count - N);                         \
+      const int64_t at = row * job.pitch + i, scratch_at = row * job.scratch_pitch + i; \
+      __VA_ARGS__                                                                       \
+    }                                                                                   \
   }
 
 // The forward pass if `grad` is null.
@@ -79,22 +79,24 @@ void lrn_passes(const LrnJob<T> job, const T* x, const T* grad, T* out) {
     if (job.count < N) return lrn_passes<T, How, (N > 4 ? 4 : 1)>(job, x, grad, out);
   }
   using V = Vec<T, N>;
-  FASTCNN_EACH_VECTOR(const V value = load<T, N>(x + at); store(job.squares + own, value * value);)
+  FASTCNN_EACH_VECTOR(const V value = load<T, N>(x + at);
+                      store(job.squares + scratch_at, value * value);)
   if (!grad) {
     FASTCNN_EACH_VECTOR(
-        const V sum = window_sum<T, N>(job.squares + own, job.shift, job.before, job.after);
+        const V sum = window_sum<T, N>(job.squares + scratch_at, job.shift, job.before, job.after);
         store(out + at, load<T, N>(x + at) / power<T, N, How>(job.k + job.alpha * sum, job.beta));)
     return;
   }
   FASTCNN_EACH_VECTOR(
-      const V sum = window_sum<T, N>(job.squares + own, job.shift, job.before, job.after);
+      const V sum = window_sum<T, N>(job.squares + scratch_at, job.shift, job.before, job.after);
       const V base = job.k + job.alpha * sum;
       const V direct = load<T, N>(grad + at) / power<T, N, How>(base, job.beta);
-      store(job.direct + own, direct); store(job.shares + own, direct * load<T, N>(x + at) / base);)
+      store(job.direct + scratch_at, direct);
+      store(job.shares + scratch_at, direct * load<T, N>(x + at) / base);)
   const T slope = 2 * job.alpha * job.beta;
   FASTCNN_EACH_VECTOR(
-      const V sum = window_sum<T, N>(job.shares + own, job.shift, job.after, job.before);
-      store(out + at, load<T, N>(job.direct + own) - slope * load<T, N>(x + at) * sum);)
+      const V sum = window_sum<T, N>(job.shares + scratch_at, job.shift, job.after, job.before);
+      store(out + at, load<T, N>(job.direct + scratch_at) - slope * load<T, N>(x + at) * sum);)
 }
 #undef FASTCNN_EACH_VECTOR
 

@@ -12,7 +12,7 @@ void pack(const T* weights, int64_t filters, int64_t width, int64_t dim, bool co
   const int64_t inner = conv1d ? width : dim;
   const int64_t inner_step = conv1d ? filters : columns, outer_step = conv1d ? columns : filters;
   for (int64_t f = 0; f < filters; f += lanes) {
-    const int64_t live = std::min<int64_t>(lanes, filters - f);
+    const int64_t valid = std::min<int64_t>(lanes, filters - f);
     const T* from = weights + f * size;
     int64_t at = f, run = 0;
     for (int64_t e = 0; e < size; e += lanes) {
@@ -20,17 +20,17 @@ void pack(const T* weights, int64_t filters, int64_t width, int64_t dim, bool co
       const int64_t elements = std::min<int64_t>(lanes, size - e);
       if (elements == lanes) {
         FASTCNN_UNROLL
-        for (int r = 0; r < lanes; ++r) tile[r] = load(from + (r < live ? r : 0) * size + e);
+        for (int r = 0; r < lanes; ++r) tile[r] = load(from + (r < valid ? r : 0) * size + e);
         transpose<T>(tile);
       } else {
         for (int i = 0; i < elements; ++i) {
           T column[lanes] = {};
-          for (int r = 0; r < live; ++r) column[r] = from[r * size + e + i];
+          for (int r = 0; r < valid; ++r) column[r] = from[r * size + e + i];
           tile[i] = load(column);
         }
       }
       for (int i = 0; i < elements; ++i) {
-        store_first(panel + at, tile[i], live);
+        store_first(panel + at, tile[i], valid);
         at += inner_step;
         if (++run == inner) at += outer_step - inner * inner_step, run = 0;
       }
@@ -57,9 +57,10 @@ constexpr int kTileVectors = FASTCNN_REGISTERS / 8;
 template <int Vectors>
 constexpr int kTileRows = std::min(8, FASTCNN_REGISTERS * 3 / 4 / Vectors);
 
-// Keeps `live` of its rows' products, and prefetches the rows at `next`.
+// out[Rows x Vectors] = rows[Rows x dim] * panel[dim x Vectors], of which only the first `valid`
+// rows exist. Prefetches the rows at `next`.
 template <class T, int Rows, int Vectors>
-FASTCNN_INLINE void project_tile(const T* const* rows, const T* const* next, int64_t live,
+FASTCNN_INLINE void project_tile(const T* const* rows, const T* const* next, int64_t valid,
                                  int64_t dim, const T* panel, int64_t pitch, int64_t columns,
                                  T* out) {
   constexpr int64_t line = 64 / sizeof(T);
@@ -67,7 +68,7 @@ FASTCNN_INLINE void project_tile(const T* const* rows, const T* const* next, int
   Vec<T> sum[Rows][Vectors];
   FASTCNN_UNROLL
   for (int r = 0; r < Rows; ++r) {
-    row[r] = rows[r < live ? r : 0];
+    row[r] = rows[r < valid ? r : 0];
     FASTCNN_UNROLL
     for (int v = 0; v < Vectors; ++v) sum[r][v] = Vec<T>{};
   }
@@ -90,26 +91,26 @@ FASTCNN_INLINE void project_tile(const T* const* rows, const T* const* next, int
   }
   FASTCNN_UNROLL
   for (int r = 0; r < Rows; ++r) {
-    if (r >= live) break;
+    if (r >= valid) break;
     FASTCNN_UNROLL
     for (int v = 0; v < Vectors; ++v) store(out + r * columns + v * kLanes<T>, sum[r][v]);
   }
 }
 
-// Rows [0, count) times `vectors` columns of vectors; `known` rows may be prefetched.
+// Rows [0, count) times `vectors` columns of vectors; `available` rows may be prefetched.
 template <class T, int Vectors = kTileVectors>
-void project_strip(int64_t vectors, const T* const* rows, int64_t count, int64_t known, int64_t dim,
-                   const T* panel, int64_t pitch, int64_t columns, T* out) {
+void project_strip(int64_t vectors, const T* const* rows, int64_t count, int64_t available,
+                   int64_t dim, const T* panel, int64_t pitch, int64_t columns, T* out) {
   if constexpr (Vectors > 1) {
     if (vectors < Vectors) {
-      return project_strip<T, Vectors - 1>(vectors, rows, count, known, dim, panel, pitch, columns,
-                                           out);
+      return project_strip<T, Vectors - 1>(vectors, rows, count, available, dim, panel, pitch,
+                                           columns, out);
     }
   }
   constexpr int full = kTileRows<Vectors>, half = full / 2;
   int64_t r = 0;
   for (; r + half < count; r += full) {
-    const T* const* next = r + 2 * full <= known ? rows + r + full : nullptr;
+    const T* const* next = r + 2 * full <= available ? rows + r + full : nullptr;
     project_tile<T, full, Vectors>(rows + r, next, count - r, dim, panel, pitch, columns,
                                    out + r * columns);
   }

@@ -63,9 +63,9 @@ inline int64_t shortlist(const ShortlistJob& job) {
       store(job.scores + t * lanes, score);
       best = score > best ? score : best;
     }
-    const int64_t live = std::min<int64_t>(lanes, job.filters - filter);
-    const uint32_t dead = at_least(load(job.floors + filter), best + job.error);
-    const uint32_t wanted = ((1u << live) - 1) & ~dead;
+    const int64_t valid = std::min<int64_t>(lanes, job.filters - filter);
+    const uint32_t zeroed = at_least(load(job.floors + filter), best + job.error);
+    const uint32_t wanted = ((1u << valid) - 1) & ~zeroed;
     const Vec<float> threshold = best - 2 * job.error;
     for (int64_t t = 0; t < job.windows; ++t) {
       uint32_t close = at_least(load(job.scores + t * lanes), threshold) & wanted;

@@ -9,24 +9,31 @@ import torch
 from torch import Tensor
 
 _HUGE_PAGE = 2 << 20
+# From this size glibc's malloc always maps fresh pages. Recycling smaller gradients gained nothing.
+_SMALLEST_RECYCLED = 32 << 20
 
 _spares: "weakref.WeakKeyDictionary[object, deque[mmap.mmap]]" = weakref.WeakKeyDictionary()
 
 
-def suit(like: Tensor, huge_pages: int = 1) -> bool:
-    return like.is_cpu and like.nbytes >= huge_pages * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE")
+def _can_map(like: Tensor, smallest: int) -> bool:
+    return like.is_cpu and like.nbytes >= smallest and hasattr(mmap, "MADV_HUGEPAGE")
 
 
 def lazy_zeros(like: Tensor) -> Tensor:
     """Zeros that cost only the huge pages written to: the system clears those as they fault."""
-    if not suit(like, huge_pages=8):  # malloc often has a smaller block at hand
+    if not _can_map(like, 8 * _HUGE_PAGE):  # malloc often has a smaller block at hand
         return torch.zeros_like(like)
     return _tensor(_view(_map(like), like), like)
 
 
-def recycled(like: Tensor, owner: Tensor) -> Tensor:
-    """An uninitialised tensor. Once freed, its memory waits for the next while `owner` lives."""
-    spare = _spares.setdefault(owner.untyped_storage(), deque(maxlen=1))
+def recycled(like: Tensor) -> Tensor | None:
+    """An uninitialised tensor for the gradient of `like`, or None where recycling does not pay.
+
+    Once that is freed, its memory waits for the next call, for as long as `like` lives.
+    """
+    if not _can_map(like, _SMALLEST_RECYCLED):
+        return None
+    spare = _spares.setdefault(like.untyped_storage(), deque(maxlen=1))
     try:
         memory = spare.pop()
     except IndexError:
