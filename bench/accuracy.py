@@ -1,7 +1,7 @@
 """Test accuracy of `fastcnn train`: python -m bench.accuracy [SET ...] [--preset kim]
 
 FASTCNN_DATA names the folder of data sets. Each run is the command itself, in a new process.
-A set without a test file is cross-validated.
+A set without a test file is cross-validated. Each model is then compressed, and tested again.
 """
 
 import argparse
@@ -55,17 +55,25 @@ def splits(name, runs, folder):
 
 
 def measure(name, runs, options):
-    found = {"test": [], "cpu_seconds": []}
+    found = {"test": [], "cpu_seconds": [], "compressed": []}
     with tempfile.TemporaryDirectory() as folder:
+        model, small = Path(folder, "model"), Path(folder, "small")
         for seed, (data, test) in enumerate(splits(name, runs, Path(folder))):
             before = resource.getrusage(resource.RUSAGE_CHILDREN)
-            out = ["--test", test, "--out", Path(folder, "model"), "--overwrite", "--quiet"]
+            out = ["--test", test, "--out", model, "--overwrite", "--quiet"]
             report = fastcnn("train", *data, *out, "--seed", seed, *options)
             after = resource.getrusage(resource.RUSAGE_CHILDREN)
             found["cpu_seconds"].append(round(sum(after[:2]) - sum(before[:2]), 1))
             found["test"].append(report.splitlines()[0].removeprefix("Test: "))
+            out = ["--data", test, "--out", small, "--overwrite", "--json"]
+            found["compressed"].append(json.loads(fastcnn("compress", model, *out)))
     accuracies = [float(line.split()[1].rstrip("%,")) for line in found["test"]]
-    return {"mean_accuracy": round(statistics.fmean(accuracies), 2), **found}
+    compressed = [100 * figures["accuracy_after"] for figures in found["compressed"]]
+    return {
+        "mean_accuracy": round(statistics.fmean(accuracies), 2),
+        "mean_compressed_accuracy": round(statistics.fmean(compressed), 2),
+        **found,
+    }
 
 
 def main():
