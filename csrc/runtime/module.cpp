@@ -1,6 +1,7 @@
 // fastcnn._runtime: the core's lexicon and predictor for Python, without torch. The arrays' shapes
 // are checked in Python.
 #include "core/predict/predictor.h"
+#include "gil.h"
 #include "text.h"
 
 namespace fastcnn::python {
@@ -53,7 +54,7 @@ class BoundPredictor {
     Array<float> logits({texts, classes}), features({texts, filters});
     Array<int32_t> windows({texts, filters});
     {
-      const py::gil_scoped_release unlocked;
+      const WithoutGil unlocked;
       predictor_.winning_windows(ids.data(), texts, length, logits.mutable_data(),
                                  features.mutable_data(), windows.mutable_data());
     }
@@ -66,7 +67,7 @@ class BoundPredictor {
   Predictor::Outcome score(const py::tuple& texts, bool needs_composing, int64_t threads,
                            float* logits) const {
     const std::vector<TextView> views = views_of(texts);
-    const py::gil_scoped_release unlocked;
+    const WithoutGil unlocked;
     return predictor_.logits(views, needs_composing, Threads(threads), logits);
   }
 
@@ -129,7 +130,7 @@ PYBIND11_MODULE(_runtime, module) {
       .def("logits", &BoundPredictor::logits)
       .def("winning_windows", &BoundPredictor::winning_windows)
       .def_property_readonly("tabulated_rows", &BoundPredictor::tabulated_rows);
-  module.def("usable_cpus", &usable_cpus);
+  module.def("usable_cpus", [] { return usable_cpus(); });
 }
 
 }  // namespace fastcnn::python
