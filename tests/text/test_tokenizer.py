@@ -51,6 +51,7 @@ def test_spans_cover_the_text_and_match_the_ids(name):
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @given(st.lists(TEXTS, max_size=5), st.sampled_from(RULES), st.integers(1, 12), st.booleans())
 @example([" ".join(map(str, range(500)))], "english", 1000, True)
+@example(["b a, Ab B 中 'a Ünïcode extraordinary " * 20], "english", 70, False)
 def test_the_compiled_lexicon_agrees_with_python(texts, rule, limit, grow):
     native = pytest.importorskip("fastcnn._runtime")
     arguments = ([*RESERVED, "a", "中", "ab", "'a"], ["b", ","], rule, lexicon.describe, grow)

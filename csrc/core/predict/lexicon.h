@@ -68,7 +68,9 @@ class Lexicon {
     return {letters_.data() + token_ends_[index], token_ends_[index + 1] - token_ends_[index]};
   }
   int32_t add(std::u32string_view token);
-  int32_t id_of(std::u32string_view token);
+  void remember_id(uint32_t code, int32_t id);
+  template <class Unit>
+  int32_t id_of(const Unit* token, int64_t length, uint64_t key);
   template <class Unit>
   bool split(const Unit* text, int64_t size, int64_t limit, bool needs_composing,
              std::vector<int32_t>& ids);
