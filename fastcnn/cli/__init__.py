@@ -8,15 +8,16 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from importlib import import_module
 from typing import NoReturn
 
 import fastcnn
-from fastcnn.cli import compress, demo, evaluate, explain, export, info, predict, serve, train
 from fastcnn.cli.output import say
-from fastcnn.datafiles.questions import Unclear
-from fastcnn.runtime.metrics import printable
 
-_COMMANDS = (train, evaluate, predict, explain, compress, serve, export, info, demo)
+_COMMANDS = (
+    *("train", "evaluate", "predict", "explain", "compress"),
+    *("serve", "export", "info", "demo"),
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -24,12 +25,13 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(first_word: str) -> argparse.ArgumentParser:
+    """If a command is named, only that one is imported, so that none waits for the others."""
     parser = _Parser(prog="fastcnn", description="Train and use convolutional text classifiers.")
     parser.add_argument("--version", action="version", version=f"fastcnn {fastcnn.__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for module in _COMMANDS:
-        name = module.__name__.rpartition(".")[2]
+    for name in [first_word] if first_word in _COMMANDS else _COMMANDS:
+        module = import_module(f"fastcnn.cli.{name}")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.set_defaults(run=module.run)
         if hasattr(module, "add_arguments"):
@@ -39,6 +41,9 @@ def _parser() -> argparse.ArgumentParser:
 
 def _message(error: BaseException) -> str | None:
     """One line for what the user can mend; None for a fault of fastcnn's own."""
+    from fastcnn.datafiles.questions import Unclear
+    from fastcnn.runtime.metrics import printable
+
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
     is_full = (
@@ -58,7 +63,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Piped output is data, so it is UTF-8 whatever the locale.
         encoding = None if sys.stdout.isatty() else "utf-8"
         sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
-    arguments = _parser().parse_args(argv)
+    words = sys.argv[1:] if argv is None else argv
+    arguments = _parser(words[0] if words else "").parse_args(words)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *where, **more: say(f"fastcnn: {message}")

@@ -7,7 +7,7 @@ from pathlib import Path
 from fastcnn.classifier import Classifier
 from fastcnn.cli import inputs, options, output
 from fastcnn.datafiles.folders import file_for
-from fastcnn.datafiles.reader import Row
+from fastcnn.datafiles.layout import Row
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,12 +1,13 @@
 """Show the phrases behind each prediction."""
 
 import argparse
-import dataclasses
 import sys
 
 from fastcnn.cli import inputs, options, output
 from fastcnn.runtime.explain import Explanation
 from fastcnn.runtime.metrics import printable
+
+_TEXTS_AT_ONCE = 64  # an explanation can take a thousand times the memory of a label
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,12 +38,15 @@ def run(arguments: argparse.Namespace) -> None:
     classifier = options.load_model(arguments)
     label = classifier.fitted.labels.by_name().get(arguments.label, arguments.label)
     _, batches = inputs.input_batches(arguments, classifier)
+
+    def shown(text: str, explanation: Explanation) -> str:
+        if not arguments.json:
+            return f"{describe(text, explanation, arguments.top)}\n\n"
+        phrases = list(map(vars, explanation.phrases))
+        return f"{output.json_line({'text': text, **vars(explanation), 'phrases': phrases})}\n"
+
     for batch in batches:
-        for text in batch.texts:
-            (explanation,) = classifier.explain([text], label)
-            if arguments.json:
-                record = {"text": text, **dataclasses.asdict(explanation)}
-                print(output.json_line(record))
-            else:
-                print(describe(text, explanation, arguments.top), end="\n\n")
+        for start in range(0, len(batch.texts), _TEXTS_AT_ONCE):
+            texts = batch.texts[start : start + _TEXTS_AT_ONCE]
+            sys.stdout.write("".join(map(shown, texts, classifier.explain(texts, label))))
         sys.stdout.flush()

@@ -3,17 +3,17 @@
 import argparse
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fastcnn.classifier import Classifier
 from fastcnn.cli.options import read_options
 from fastcnn.cli.output import say
-from fastcnn.datafiles.columns import Column
+from fastcnn.datafiles.layout import Row
 from fastcnn.datafiles.lines import STDIN
-from fastcnn.datafiles.questions import selected
-from fastcnn.datafiles.reader import Reader, Row
-from fastcnn.datafiles.texts import open_data_file, plain_lines
 from fastcnn.runtime.metrics import Report
+
+if TYPE_CHECKING:
+    from fastcnn.datafiles.reader import Reader
 
 _ROWS_PER_CHUNK = 8192
 _CHARACTERS_PER_CHUNK = 1 << 22
@@ -21,7 +21,7 @@ _CHARACTERS_PER_CHUNK = 1 << 22
 
 class Batch(NamedTuple):
     texts: list[str]
-    kept: Sequence[tuple[Any, ...]] = ()  # for each text, its values in the kept columns
+    kept: Sequence[list[Any]] = ()  # each kept column, with a value for each text
 
 
 def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
@@ -57,13 +57,28 @@ def input_batches(
     keep_all: bool = False,
 ) -> tuple[list[str], Iterable[Batch]]:
     """The names of the kept columns, and the texts."""
-    path, options, keeps = arguments.file, read_options(arguments), bool(keep) or keep_all
-    if arguments.text and path != STDIN:
+    if arguments.text and arguments.file != STDIN:
         raise ValueError("give either FILE or --text, not both")
+    if not arguments.text:
+        return _file_batches(arguments, classifier, keep, keep_all)
+    if keep or keep_all:
+        raise ValueError("--keep needs a data file, not --text")
+    return [], [Batch(arguments.text)]
+
+
+def _file_batches(
+    arguments: argparse.Namespace, classifier: Classifier, keep: Sequence[str], keep_all: bool
+) -> tuple[list[str], Iterable[Batch]]:
+    # Importing the readers takes longer than loading a model, and --text needs none of them.
+    from fastcnn.datafiles.columns import Column
+    from fastcnn.datafiles.questions import selected
+    from fastcnn.datafiles.texts import open_data_file, plain_lines
+
+    path, options, keeps = arguments.file, read_options(arguments), bool(keep) or keep_all
     expected = classifier.fitted.source.expected(
         classifier.fitted.labels.by_name(), needs_labels=False
     )
-    reader = None if arguments.text else open_data_file(path, options, expected, must=keeps)
+    reader = open_data_file(path, options, expected, must=keeps)
     if reader is not None:
         say(str(reader))
         names = reader.layout.columns
@@ -75,8 +90,6 @@ def input_batches(
         return names, _table_batches(reader, names, keep_all)
     if keeps:
         raise ValueError("--keep needs a data file, but the input is plain texts")
-    if arguments.text:
-        return [], [Batch(arguments.text)]
     parts = (
         Batch(lines[start : start + _ROWS_PER_CHUNK])
         for lines in plain_lines(path, options)
@@ -85,19 +98,20 @@ def input_batches(
     return [], parts
 
 
-def _table_batches(reader: Reader, names: list[str], keep_all: bool) -> Iterator[Batch]:
+def _table_batches(reader: "Reader", names: list[str], keep_all: bool) -> Iterator[Batch]:
     texts: list[str] = []
-    kept: list[tuple[Any, ...]] = []
+    kept: list[list[Any]] = [[] for _ in names]
     size = 0
     for block, more, _ in reader.blocks():
         late = ", ".join(name for name in block.columns if name not in reader.layout.columns)
         if keep_all and late:
             warnings.warn(f"--keep-all leaves out {late}, which the first rows lack", stacklevel=1)
         texts += more
-        kept += zip(*map(block.column, names), strict=True)
+        for name, column in zip(names, kept, strict=True):
+            column += block.column(name)
         size += sum(map(len, more))
         if len(texts) >= _ROWS_PER_CHUNK or size >= _CHARACTERS_PER_CHUNK:
             yield Batch(texts, kept)
-            texts, kept, size = [], [], 0
+            texts, kept, size = [], [[] for _ in names], 0
     if texts:
         yield Batch(texts, kept)

@@ -2,15 +2,17 @@
 
 import argparse
 import csv
+import io
 import sys
-from collections.abc import Sequence
-from itertools import repeat
+from collections.abc import Iterable, Sequence
+from operator import itemgetter
 from typing import Any
 
 from fastcnn.cli import inputs, options, output
 from fastcnn.datafiles.columns import is_number
 from fastcnn.datafiles.table import ABSENT, cell_text
-from fastcnn.runtime.labels import Ranking
+
+Column = list[list[Any]]  # for each text, its labels or their probabilities
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
@@ -35,8 +37,23 @@ def spreadsheet_text(value: object) -> str:
     return f"'{text}" if is_formula and not is_number(text) else text
 
 
-def _cell(text: str) -> str:
-    return spreadsheet_text(text).replace("\r", " ").replace("\0", " ")
+def _cells(texts: list[str]) -> list[str]:
+    """A column, made safe for a spreadsheet. Most need nothing, which two quick looks show."""
+    joined, starts = "".join(texts), {text[:1] for text in texts}
+    may_be_formula = any(start in _FORMULA_STARTS or start.isspace() for start in starts)
+    if not (may_be_formula or "\r" in joined or "\0" in joined):
+        return texts
+    return [spreadsheet_text(text).replace("\r", " ").replace("\0", " ") for text in texts]
+
+
+def _joined(values: list[Any]) -> str:
+    return "|".join(map(str, values))
+
+
+def _csv_text(rows: Iterable[Iterable[Any]]) -> str:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(rows)
+    return text.getvalue()
 
 
 def _kept_text(value: Any) -> str:
@@ -68,36 +85,28 @@ def run(arguments: argparse.Namespace) -> None:
     kept, batches = inputs.input_batches(arguments, classifier, arguments.keep, arguments.keep_all)
     names = [*_kept_names(kept, results), *results]
 
-    def json_line(values: Sequence[Any], text: str, result: Ranking) -> str:
-        labels, scores = result
-        record: dict[str, Any]
-        if is_single:
-            record = {"text": text, "label": labels[0], "probability": scores[0]}
-        else:
-            record = {"text": text, "labels": labels, "probabilities": scores}
-        if values:
-            row = [None if value is ABSENT or value != value else value for value in values]
-            record = dict(zip(names, row, strict=False)) | record
-        return output.json_line(record)
-
-    def csv_row(values: Sequence[Any], text: str, result: Ranking) -> list[Any]:
-        row: list[Any] = (
-            [*map(_cell, map(_kept_text, values)), _cell(text)] if values else [_cell(text)]
+    def json_lines(batch: inputs.Batch, labels: Column, scores: Column) -> str:
+        kept = ([None if v is ABSENT or v != v else v for v in column] for column in batch.kept)
+        found = [map(itemgetter(0), part) if is_single else part for part in (labels, scores)]
+        rows = zip(*kept, batch.texts, *found, strict=True)
+        return "".join(
+            [f"{output.json_line(dict(zip(names, row, strict=True)))}\n" for row in rows]
         )
-        labels, scores = result
-        if is_set:
-            return [*row, spreadsheet_text("|".join(map(str, labels))), "|".join(map(str, scores))]
-        for label, score in zip(labels, scores, strict=True):
-            row += cells[label], score
-        return row
 
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    if is_csv:
-        writer.writerow(map(_cell, names))
-    for texts, values in batches:
-        rows = (values or repeat(()), texts, classifier.predict_top(texts, top_k))
-        if is_csv:
-            writer.writerows(map(csv_row, *rows))
+    def csv_lines(batch: inputs.Batch, labels: Column, scores: Column) -> str:
+        kept = (list(map(_kept_text, column)) for column in batch.kept)
+        columns: list[Iterable[Any]] = [*map(_cells, kept), _cells(batch.texts)]
+        if is_set:
+            columns += map(spreadsheet_text, map(_joined, labels)), map(_joined, scores)
         else:
-            print("\n".join(map(json_line, *rows)))
+            for rank in map(itemgetter, range(top_k or 1)):
+                columns += map(cells.get, map(rank, labels)), map(rank, scores)
+        return _csv_text(zip(*columns, strict=True))
+
+    if is_csv:
+        sys.stdout.write(_csv_text([_cells(names)]))
+    for batch in batches:
+        rankings = classifier.predict_top(batch.texts, top_k)
+        labels, scores = (list(map(itemgetter(part), rankings)) for part in (0, 1))
+        sys.stdout.write((csv_lines if is_csv else json_lines)(batch, labels, scores))
         sys.stdout.flush()

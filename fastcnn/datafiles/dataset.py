@@ -1,46 +1,21 @@
-"""A labelled data set: its rows, the names of its classes, and what a model keeps of it."""
+"""A labelled data set: its rows, and the names of its classes."""
 
 import re
 import warnings
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection
 from itertools import chain, islice
 from pathlib import Path
 
 from fastcnn.datafiles.folders import CLASS_FILES
-from fastcnn.datafiles.layout import Expected, Layout, ReadOptions
+from fastcnn.datafiles.layout import ReadOptions, Row
 from fastcnn.datafiles.lines import STDIN, StrPath, entries, read_lines
 from fastcnn.datafiles.names import Name
-from fastcnn.datafiles.reader import Reader, Row
+from fastcnn.datafiles.reader import Reader
+from fastcnn.datafiles.source import Source
 from fastcnn.text.composition import compose
 
 _ID = re.compile(r"\d{1,9}(\.0+)?")
-
-
-@dataclass(frozen=True)
-class Source:
-    """What a model remembers of its training file, so that other files are read the same way."""
-
-    layout: Layout | None = None
-    class_names: dict[str, str] = field(default_factory=dict)  # id in the file -> name
-
-    def expected(self, labels: Collection[str], needs_labels: bool = True) -> Expected:
-        return Expected({*labels, *self.class_names}, self.layout, needs_labels)
-
-    def reader(self, path: StrPath, options: ReadOptions, labels: Collection[str]) -> Reader:
-        return Reader(path, options, self.expected(labels))
-
-    def named(self, rows: Iterable[Row]) -> Iterator[Row]:
-        names = self.class_names
-        if not names:
-            yield from rows
-            return
-        for line, text, label in rows:
-            if isinstance(label, str):
-                yield Row(line, text, names.get(label, label))
-            else:
-                yield Row(line, text, [names.get(one, one) for one in label])
 
 
 def count_labels(rows: Collection[Row]) -> Counter[str]:

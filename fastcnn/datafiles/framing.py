@@ -26,6 +26,7 @@ _HEADER_OR_DATA = "a header or data? Pass --header or --no-header"
 _TOTAL = re.compile(
     r"((grand |sub)?totals?|sum|count|合计|总计|小计|合計|總計)[:：]?", re.IGNORECASE
 )
+_UNSPACED = re.compile(f"[{''.join(map('-'.join, UNSPACED))}]")
 _FIGURE = re.compile(r"[-+]?[\d.,\s%]*")
 
 
@@ -34,7 +35,7 @@ def _is_short(cell: str, words: int = 3) -> bool:
     return (
         len(cell) <= 40
         and len(cell.split()) <= words
-        and len(UNSPACED.findall(cell)) <= 2 * words + 2
+        and len(_UNSPACED.findall(cell)) <= 2 * words + 2
     )
 
 

@@ -1,7 +1,8 @@
-"""What the user says of a data file, how it was read, and what a model knows beforehand."""
+"""What the user says of a data file, what a model knows beforehand, and what was read."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 LABEL_PREFIX = "__label__"
 # Those that --format takes. Workbooks and Parquet files are known by their names.
@@ -69,10 +70,19 @@ class Layout:
         return ", ".join(parts)
 
 
-@dataclass(frozen=True)
-class Expected:
+class Expected(NamedTuple):
     """What is known before a file is opened. For a training file, nothing is."""
 
     labels: Collection[str] = ()  # the model's
     layout: Layout | None = None  # of the model's training file
     needs_labels: bool = True
+
+
+class Row(NamedTuple):
+    line: int
+    text: str
+    label: str | list[str]  # empty if the file is read without labels
+
+    @property
+    def labels(self) -> list[str]:
+        return [self.label] if isinstance(self.label, str) else self.label

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice, repeat
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from fastcnn.datafiles import binary_files
 from fastcnn.datafiles.choose_labels import check_first_words, choose_labels
@@ -15,7 +15,7 @@ from fastcnn.datafiles.choose_texts import choose_texts
 from fastcnn.datafiles.columns import Column, flag_value
 from fastcnn.datafiles.folders import read_class_folder
 from fastcnn.datafiles.labels import Coding, Labelling
-from fastcnn.datafiles.layout import FIXED_FORMATS, LABEL_PREFIX, Expected, Layout, ReadOptions
+from fastcnn.datafiles.layout import FIXED_FORMATS, LABEL_PREFIX, Expected, Layout, ReadOptions, Row
 from fastcnn.datafiles.lines import STDIN, StrPath, data_suffix, display_name
 from fastcnn.datafiles.misfits import rejected_rows, stray_header, swallowed_rows
 from fastcnn.datafiles.questions import selected
@@ -23,16 +23,6 @@ from fastcnn.datafiles.recall import NoLabels, Recall
 from fastcnn.datafiles.table import ABSENT, Block, RowError, Table, cell_texts, emptying
 from fastcnn.datafiles.text_files import read_text_file
 from fastcnn.text.composition import compose
-
-
-class Row(NamedTuple):
-    line: int
-    text: str
-    label: Labelling  # empty if the file is read without labels
-
-    @property
-    def labels(self) -> list[str]:
-        return [self.label] if isinstance(self.label, str) else self.label
 
 
 def open_table(path: StrPath, options: ReadOptions, expected: Expected) -> Table:

@@ -109,7 +109,9 @@ class Recall:
         if not (self._has_names or labels) and self._could_be_sentences(free, found):
             wordy = [column for column in free if column.is_wordy]
             problem = "with no header and none of the model's labels, it may be plain lines"
-            choices = [*([column] for column in wordy), wordy * (len(wordy) > 1)]
+            choices = [[column] for column in wordy]
+            if len(wordy) > 1:
+                choices.append(wordy)  # all of them, joined
             raise unclear(problem, self._columns, "--text-column", choices, "--format lines")
         return found
 

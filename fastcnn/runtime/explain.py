@@ -4,15 +4,16 @@ A logit is the bias plus one term for each filter, and each filter's term comes 
 the text. Grouping the terms by window therefore accounts for the whole logit, exactly.
 """
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fastcnn.runtime.labels import Label
-from fastcnn.runtime.model import Model
+from fastcnn.runtime.model import Model, texts_per_batch
 from fastcnn.runtime.scorer import layers_of
+from fastcnn.text.tokenizer import Span
 from fastcnn.text.vocabulary import Vocabulary
 
 _TEXTS_PER_BATCH = 64
@@ -47,35 +48,53 @@ def explain(model: Model, texts: Sequence[str], label: Label | None = None) -> l
         known = ", ".join(map(repr, model.labels.classes[:20]))
         raise ValueError(f"the model has no label {label!r}; its labels are {known}")
     weights = model.weights()
-    # Each filter's width, and the padding that its window's start is counted from.
     layers = layers_of(model.architecture, weights)
-    reaches = [(layer.weight.shape[1], layer.padding) for layer in layers for _ in layer.bias]
+    counts = [len(layer.bias) for layer in layers]
+    widths = np.repeat([layer.weight.shape[1] for layer in layers], counts)
+    paddings = np.repeat([layer.padding for layer in layers], counts)
     explanations = []
     encoded = vocabulary.encode(texts, model.max_length)
-    for rows, ids in encoded.batches(model.max_length, model.margin, _TEXTS_PER_BATCH):
+    step = min(_TEXTS_PER_BATCH, texts_per_batch(len(model.labels.classes)))
+    for rows, ids in encoded.batches(model.max_length, model.margin, step):
         logits, features, starts = model.predictor.winning_windows(ids)
         probabilities = model.labels.probabilities(logits)
+        firsts = starts - paddings  # which is negative for a window that overhangs the text
         for row, text in enumerate(texts[rows]):
             index = int(logits[row].argmax()) if label is None else model.labels.index[label]
             spans = vocabulary.tokenizer.spans(text, model.max_length)
-            is_pair = (ids[row] >= len(vocabulary.tokens)).tolist()
-            terms = (features[row].astype(np.float64) * weights["fc.weight"][index]).tolist()
-            totals: dict[tuple[int, int], float] = defaultdict(float)
-            for (width, pad), start, term in zip(reaches, starts[row].tolist(), terms, strict=True):
-                if term:
-                    first, last = max(start - pad, 0), min(start - pad + width, len(spans)) - 1
-                    if first > last:
-                        totals[0, 0] += term
-                    else:
-                        totals[spans[first][1], spans[last + is_pair[last]][2]] += term
-            phrases = [Phrase(text[a:b], a, b, total) for (a, b), total in totals.items()]
+            is_pair = ids[row, : len(spans)] >= len(vocabulary.tokens)
+            terms = features[row].astype(np.float64) * weights["fc.weight"][index]
             explanations.append(
                 Explanation(
                     model.labels.classes[index],
                     float(probabilities[row, index]),
                     float(logits[row, index]),
                     float(weights["fc.bias"][index]),
-                    sorted(phrases, key=lambda phrase: -phrase.contribution),
+                    _phrases(text, spans, is_pair, firsts[row], widths, terms),
                 )
             )
     return explanations
+
+
+def _phrases(
+    text: str,
+    spans: list[Span],
+    is_pair: NDArray[np.bool_],
+    firsts: NDArray[np.integer],
+    widths: NDArray[np.integer],
+    terms: NDArray[np.float64],
+) -> list[Phrase]:
+    """Sums the filters' `terms` by the characters under their windows. Largest first."""
+    used, outside = terms.nonzero(), len(spans)
+    firsts, lasts = np.maximum(firsts[used], 0), np.minimum((firsts + widths)[used], outside) - 1
+    is_padding = firsts > lasts
+    firsts[is_padding] = lasts[is_padding] = outside
+    starts = np.array([*(start for _, start, _ in spans), 0])
+    ends = np.array([*(end for _, _, end in spans), 0])
+    ends[:outside] = ends[np.arange(outside) + is_pair]  # a pair takes in the next token
+    stride = len(text) + 1
+    places, groups = np.unique(starts[firsts] * stride + ends[lasts], return_inverse=True)
+    totals = np.bincount(groups, terms[used])
+    order = np.argsort(-totals, kind="stable")
+    found = (part.tolist() for part in (*np.divmod(places[order], stride), totals[order]))
+    return [Phrase(text[a:b], a, b, total) for a, b, total in zip(*found, strict=True)]

@@ -175,7 +175,7 @@ class Labels:
         most = min(count or 1, len(self.classes)) if counts is None else counts.max(initial=1)
         order = _largest(logits, most)
         labels = self.array[order].tolist()
-        shares = np.take_along_axis(self.probabilities(logits), order, 1)
+        shares = self.probabilities(logits)[np.arange(len(logits))[:, None], order]
         pairs = zip(labels, shares.astype(float).round(6).tolist(), strict=True)
         if counts is None:
             return list(pairs)
@@ -187,5 +187,5 @@ def _largest(scores: NDArray[np.float32], count: int) -> NDArray[np.intp]:
     if count == 1:
         return scores.argmax(1)[:, None]
     columns = np.sort(np.argpartition(-scores, count - 1)[:, :count])
-    order = np.argsort(-np.take_along_axis(scores, columns, 1), kind="stable")
-    return np.take_along_axis(columns, order, 1)
+    rows = np.arange(len(scores))[:, None]
+    return columns[rows, np.argsort(-scores[rows, columns], kind="stable")]

@@ -9,6 +9,7 @@ from fastcnn.runtime.labels import Label, Labels
 
 MAX_PRINTED_MATRIX = 20  # classes
 MAX_MATRIX = 2000
+_CONTROLS = dict.fromkeys([*range(0x20), *range(0x7F, 0xA0)], " ")
 
 
 def _rates(correct: int, predicted: int, support: int) -> dict[str, float]:
@@ -21,7 +22,7 @@ def _rates(correct: int, predicted: int, support: int) -> dict[str, float]:
 
 def printable(text: object) -> str:
     """`text` on one line, without the control characters that would steer a terminal."""
-    return "".join(" " if unicodedata.category(c) == "Cc" else c for c in str(text))
+    return str(text).translate(_CONTROLS)
 
 
 def _width(text: str) -> int:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fastcnn.datafiles.dataset import Source
+from fastcnn.datafiles.source import Source
 from fastcnn.networks.architecture import TABLE, Architecture, padding_margin
 from fastcnn.packages import require
 from fastcnn.runtime.labels import Labels

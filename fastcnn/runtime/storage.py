@@ -18,9 +18,9 @@ import safetensors
 import safetensors.numpy
 
 import fastcnn
-from fastcnn.datafiles.dataset import Source
 from fastcnn.datafiles.layout import Layout
 from fastcnn.datafiles.lines import StrPath
+from fastcnn.datafiles.source import Source
 from fastcnn.networks.device import UnusableDevice
 from fastcnn.runtime.labels import Labels
 from fastcnn.runtime.manifest import check_manifest, check_network

@@ -23,9 +23,9 @@ PAD = 0
 UNKNOWN = 1
 
 # Thai, Lao, Myanmar, Khmer, Hangul, kana and Han: no spaces, or too few, to find words by.
-UNSPACED = re.compile(
-    "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u2e80-\u9fff\uac00-\ud7af\uf900-\ufaff"
-    "\U00020000-\U0003ffff]"
+UNSPACED = (
+    *(("\u0e00", "\u0eff"), ("\u1000", "\u109f"), ("\u1780", "\u17ff"), ("\u2e80", "\u9fff")),
+    *(("\uac00", "\ud7af"), ("\uf900", "\ufaff"), ("\U00020000", "\U0003ffff")),
 )
 # Matched against a text's kinds: "w" letter or digit, "'" apostrophe, " " space, "." the rest.
 _RULES = {
@@ -33,6 +33,10 @@ _RULES = {
     "english": re.compile(r"w+|(?<=w)'w*|\S"),
     "whitespace": re.compile(r"\S+"),
 }
+
+
+def is_unspaced(character: str) -> bool:
+    return any(first <= character <= last for first, last in UNSPACED)
 
 
 @functools.cache
@@ -50,7 +54,7 @@ def describe(code: int) -> tuple[int, int, bool]:
         folded = unicodedata.normalize("NFKC", character).lower()
         if len(folded) != 1:
             folded = character
-        is_letter = unicodedata.category(folded)[0] in "LMN" and not UNSPACED.match(folded)
+        is_letter = unicodedata.category(folded)[0] in "LMN" and not is_unspaced(folded)
         kind = "w" if is_letter else "."
     return ord(folded), ord(kind), may_compose(character)
 
@@ -69,14 +73,15 @@ _FOLDED, _KINDS = _Translation(0), _Translation(1)
 
 def fold(text: str) -> str:
     """Lower case, full-width forms narrowed, invisible characters as spaces; the same length."""
-    return text.translate(_FOLDED)
+    return str.translate(text, _FOLDED)
 
 
 def split(text: str, rule: str) -> Iterator[tuple[str, int, int]]:
     """Each folded token with its start and end in `text`."""
+    folded = fold(text)
     for match in _RULES[rule].finditer(str.translate(text, _KINDS)):
         start, end = match.span()
-        yield fold(text[start:end]), start, end
+        yield folded[start:end], start, end
 
 
 class Lexicon:

@@ -1,13 +1,9 @@
 """Texts to tokens."""
 
-import multiprocessing
 import re
-import sys
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import islice
 from typing import Any
 
 from fastcnn.caching import cached_property
@@ -101,31 +97,20 @@ class Tokenizer:
         texts = self._composed(texts)
         if self.name in RULES:
             return texts
-        if workers > 1 and self.name in ("jieba", "pinyin") and _can_fork():
+        if workers > 1 and self.name in ("jieba", "pinyin"):
             size = sum(min(len(text), 2 * limit) for text in texts)
             workers = min(workers, size // _CHARACTERS_PER_WORKER)
             if workers > 1:
-                return self._prepare_in_processes(texts, limit, workers)
+                from fastcnn.text.processes import map_in_forks  # slow to import
+
+                self.load_dictionaries()
+                return map_in_forks(lambda text: self._segmented(text, limit), texts, workers)
         return [self._segmented(text, limit) for text in texts]
 
     def load_dictionaries(self) -> None:
         """Do now what the first text would, so that processes forked later inherit it."""
         if self.name not in (*RULES, CUSTOM):
             list(self._words("中文"))
-
-    def _prepare_in_processes(self, texts: Sequence[str], limit: int, workers: int) -> list[str]:
-        self.load_dictionaries()
-        step = -(-len(texts) // (workers * 8))
-        context = multiprocessing.get_context("fork")
-        job = (self, texts, limit)
-        with (
-            warnings.catch_warnings(),
-            ProcessPoolExecutor(workers, context, _job.extend, (job,)) as pool,
-        ):
-            # The workers run plain Python and touch none of torch's threads.
-            warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
-            parts = [slice(start, start + step) for start in range(0, len(texts), step)]
-            return list(chain.from_iterable(pool.map(_prepare_part, parts)))
 
     @cached_property
     def _words(self) -> Cut:
@@ -160,20 +145,8 @@ class Tokenizer:
             yield token, start, end
 
 
-_job: list = []  # filled in each worker process: the tokenizer, the texts and the limit
-
-
-def _prepare_part(part: slice) -> Sequence[str]:
-    tokenizer, texts, limit = _job
-    return tokenizer.prepare(texts[part], limit)
-
-
-def _can_fork() -> bool:
-    return sys.platform == "linux" and not multiprocessing.current_process().daemon
-
-
 def is_unspaced(texts: Sequence[str]) -> bool:
     """Whether most of a sample of the texts is in a script, such as Chinese, without spaces."""
     sample = compose(" ".join(text[:200] for text in texts[:: len(texts) // 500 + 1]))
     tokens = [token for token, _, _ in lexicon.split(sample, "english") if token.isalpha()]
-    return sum(bool(lexicon.UNSPACED.match(token)) for token in tokens) * 2 > len(tokens)
+    return sum(lexicon.is_unspaced(token[0]) for token in tokens) * 2 > len(tokens)

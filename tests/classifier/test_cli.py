@@ -111,6 +111,9 @@ def test_formulas_and_terminal_codes_stay_text(run, saved):
     texts = ["=1+1", "+cmd", "@SUM(A1)", " -2+3", "-1"]
     found = rows_of(run("predict", saved, stdin="\n".join(texts)).out)
     assert [row["text"] for row in found] == ["'=1+1", "'+cmd", "'@SUM(A1)", "' -2+3", "-1"]
+    for text, cell in [("\u3000=1", "'\u3000=1"), ("a\rb", "a b"), ("a\0b", "a b")]:
+        found = rows_of(run("predict", saved, "--text", "plain", "--text", text).out)
+        assert [row["text"] for row in found] == ["plain", cell]
     assert "\x1b" not in run("explain", saved, "--text", "\x1b[2J<b>球队</b>").out
 
 

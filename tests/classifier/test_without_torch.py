@@ -1,11 +1,13 @@
 """What a slim install must do: these processes find no package but numpy and safetensors."""
 
+import os
 import subprocess
 import sys
 
 import pytest
 
 from tests.classifier.sample import SAMPLE
+from tests.released import models as released
 
 SLIM = """
 import sys
@@ -16,8 +18,10 @@ for name in ("torch", "triton", "tqdm", "jieba", "pypinyin", "python_calamine"):
 
 def python(code, *arguments):
     command = [sys.executable, "-W", "error", "-c", code, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, encoding="utf-8")
-    assert done.returncode == 0, done.stderr
+    # Without a thread count, so that the runtime finds its own.
+    environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    done = subprocess.run(command, capture_output=True, encoding="utf-8", env=environment)
+    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
     return done.stdout
 
 
@@ -43,6 +47,49 @@ assert not sys.modules.get("torch")
 
 def test_a_model_is_used_without_importing_torch(saved):
     assert python(USE, saved, SAMPLE) == python(SLIM + USE, saved, SAMPLE)
+
+
+@pytest.mark.parametrize(("name", "package"), [("jieba", "jieba"), ("pinyin", "pypinyin")])
+def test_a_segmenter_needs_only_its_own_package(name, package):
+    script = """
+import fastcnn
+try:
+    fastcnn.load(sys.argv[1])
+except ImportError as error:
+    print(error)
+del sys.modules[sys.argv[2]]
+print(fastcnn.load(sys.argv[1]).predict(sys.argv[3:]).tolist())
+"""
+    found = python(SLIM + script, released.folder_of(name), package, *released.TEXTS).splitlines()
+    assert found[0].endswith(f"pip install {package}")
+    assert found[1] == str(released.expected(name)["labels"])
+
+
+def test_one_text_waits_for_no_import_that_it_does_not_use(saved):
+    script = "import sys; from fastcnn.cli import main; main(sys.argv[1:]); print(*sys.modules)"
+    loaded = python(script, "predict", saved, "--text", "soup").split()
+    assert "fastcnn._runtime" in loaded
+    slow = {"fastcnn.datafiles.reader", "fastcnn.cli.train", "multiprocessing", "zipfile"}
+    assert not slow.intersection(loaded)
+
+
+def test_a_program_may_end_while_daemon_threads_predict(saved):
+    script = """
+import sys, threading
+import fastcnn
+
+classifier, running = fastcnn.load(sys.argv[1]), threading.Barrier(4)
+def predict():
+    classifier.predict(["soup"])
+    running.wait()
+    while True:
+        classifier.predict(["soup"] * 100)
+for _ in range(3):
+    threading.Thread(target=predict, daemon=True).start()
+running.wait()
+print(len(classifier.predict(["soup"] * 5000)))
+"""
+    assert python(script, saved) == "5000\n"
 
 
 @pytest.mark.parametrize(
