@@ -4,7 +4,7 @@ import math
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,13 +12,14 @@ from numpy.typing import NDArray
 from fastcnn.datafiles.lines import StrPath
 from fastcnn.packages import require
 from fastcnn.runtime import storage
-from fastcnn.runtime.examples import read_examples
-from fastcnn.runtime.explain import Explanation, explain
 from fastcnn.runtime.labels import INDICATOR, SETS, Label, Ranking, as_list
-from fastcnn.runtime.metrics import Report
-from fastcnn.runtime.model import MEMORY_BUDGET, Model, worker_count
+from fastcnn.runtime.model import MEMORY_BUDGET, Model
 from fastcnn.text.segmenters import Cut
-from fastcnn.training.recipe import SETTINGS, check_names, given_settings
+from fastcnn.training.recipe import SETTINGS, Choices, check_names
+
+if TYPE_CHECKING:  # each method imports what only it needs, since start-up time counts
+    from fastcnn.runtime.explain import Explanation
+    from fastcnn.runtime.metrics import Report
 
 _OWN_PARAMETERS = ("preset", "device", "workers", "verbose")
 
@@ -37,7 +38,7 @@ class Classifier:
     Args:
         preset: "thucnews", "cnews", "headlines" or "kim", for that published network and recipe.
         device: by default, a GPU trains when there is one, and a TextCNN predicts on the CPU.
-        workers: threads for a prediction, and processes for jieba and pinyin.
+        workers: threads, and processes for jieba and pinyin.
         verbose: report progress on standard error.
         settings: any of those in docs/classifier.md, such as `tokenizer`, `epochs` or `seed`.
     """
@@ -77,26 +78,18 @@ class Classifier:
             tensorboard: a folder for TensorBoard's logs.
             distributed: share the work with the other processes that torchrun started.
         """
-        require("torch", "training")
-        from fastcnn.networks.device import choose_device
-        from fastcnn.training.cluster import Cluster
         from fastcnn.training.fit import fit
-        from fastcnn.training.session import Session
+        from fastcnn.training.machine import Machine
+        from fastcnn.training.reporter import Reporter
 
-        given = given_settings(self.preset, {name: getattr(self, name) for name in SETTINGS})
+        choices = Choices(self.preset, {name: getattr(self, name) for name in SETTINGS})
         if resume and checkpoint is None:
             raise ValueError("resume=True needs the checkpoint file to resume from")
-        device = choose_device(self.device)
-        session = Session(
-            device,
-            Cluster.join(device) if distributed else Cluster(),
-            worker_count(self.workers),
-            (lambda message: print(message, file=sys.stderr)) if self.verbose else None,
-            None if tensorboard is None else Path(tensorboard),
-            None if checkpoint is None else Path(checkpoint),
-            resume,
+        machine = Machine.choose(self.device, self.workers, distributed)
+        reporter = Reporter(self.verbose, tensorboard, is_first=machine.rank == 0)
+        self.model_ = fit(
+            texts, labels, dev, choices, machine, reporter, checkpoint, resume, self.device
         )
-        self.model_ = fit(texts, labels, dev, given, self.preset is None, session, self.device)
         return self
 
     def predict(self, texts: Iterable[str]) -> Any:
@@ -127,12 +120,19 @@ class Classifier:
         labels = self.fitted.labels
         return [row for logits in self._logits(texts) for row in labels.ranked(logits, k)]
 
-    def explain(self, texts: Iterable[str], label: Label | None = None) -> list[Explanation]:
+    def explain(self, texts: Iterable[str], label: Label | None = None) -> list["Explanation"]:
         """The phrases behind each text's likeliest label, or behind `label`."""
+        from fastcnn.runtime.explain import explain
+
         return explain(self.fitted, as_list(texts, "texts"), label)
 
-    def evaluate(self, texts: Iterable[str], labels: Any, report: Report | None = None) -> Report:
+    def evaluate(
+        self, texts: Iterable[str], labels: Any, report: "Report | None" = None
+    ) -> "Report":
         """Accuracy, F1 and the rest. Pass the last `report` to add a further batch to it."""
+        from fastcnn.runtime.examples import read_examples
+        from fastcnn.runtime.metrics import Report
+
         known = self.fitted.labels
         examples, _, _ = read_examples(texts, labels, known)
         total = report or Report(known)

@@ -3,6 +3,7 @@
 #include "core/predict/predictor.h"
 #include "gil.h"
 #include "text.h"
+#include "training.h"
 
 namespace fastcnn::python {
 namespace {
@@ -131,6 +132,7 @@ PYBIND11_MODULE(_runtime, module) {
       .def("winning_windows", &BoundPredictor::winning_windows)
       .def_property_readonly("tabulated_rows", &BoundPredictor::tabulated_rows);
   module.def("usable_cpus", [] { return usable_cpus(); });
+  bind_training(module);
 }
 
 }  // namespace fastcnn::python

@@ -13,15 +13,15 @@ from typing import Any
 
 from fastcnn.classifier import Classifier
 from fastcnn.cli import inputs, options, output
-from fastcnn.datafiles.dataset import Source, count_labels, read_training_file
+from fastcnn.datafiles.dataset import count_labels, read_training_file
 from fastcnn.datafiles.folders import find_files
-from fastcnn.datafiles.layout import ReadOptions
-from fastcnn.datafiles.reader import Row
+from fastcnn.datafiles.layout import ReadOptions, Row
 from fastcnn.datafiles.recall import NoLabels
+from fastcnn.datafiles.source import Source
 from fastcnn.datafiles.table import NoLayout
 from fastcnn.packages import require
 from fastcnn.training.presets import PRESETS
-from fastcnn.training.recipe import SETTINGS, Kind, given_settings
+from fastcnn.training.recipe import SETTINGS, Choices, Kind
 
 
 def _parse(kind: Kind, text: str) -> Any:
@@ -92,7 +92,6 @@ def _texts_and_labels(rows: list[Row]) -> tuple[list[str], list[Any]]:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    distributed = require("torch", "training").distributed
     from fastcnn.cli.workspace import Workspace
 
     started = time.perf_counter()
@@ -100,7 +99,7 @@ def run(arguments: argparse.Namespace) -> None:
     is_first = not is_shared or os.environ["RANK"] == "0"
     say = output.say if is_first and not arguments.quiet else lambda message: None
     settings = {name: getattr(arguments, name) for name in SETTINGS}
-    given_settings(arguments.preset, settings)
+    Choices(arguments.preset, settings)  # refuses a bad setting before the files are read
     machine = {"device": arguments.device, "workers": arguments.workers}
     classifier = Classifier(arguments.preset, verbose=not arguments.quiet, **machine, **settings)
     out = Workspace(arguments.out, arguments.overwrite, arguments.resume)
@@ -117,8 +116,8 @@ def run(arguments: argparse.Namespace) -> None:
                 distributed=is_shared,
             )
         finally:
-            if is_shared and distributed.is_initialized():
-                distributed.destroy_process_group()
+            if is_shared and (group := require("torch", "torchrun").distributed).is_initialized():
+                group.destroy_process_group()
         if not is_first:
             return
         out.save(dataclasses.replace(classifier.fitted, source=source))

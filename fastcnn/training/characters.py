@@ -1,16 +1,25 @@
-"""How the character networks learn: with plain Adam they are far slower to start."""
+"""The family of character networks, which with plain Adam are far slower to start."""
 
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import register_parametrization
 
+from fastcnn.networks.architecture import TEXTCNN
+from fastcnn.networks.build import as_arrays, build_network
 from fastcnn.optim import Adam
+from fastcnn.runtime.labels import Labels
+from fastcnn.text.alphabet import CharEncoder
 from fastcnn.text.ragged import Ragged
-from fastcnn.training.learner import Learner, Loss
+from fastcnn.text.tokenizer import is_unspaced
+from fastcnn.training.learner import Learner, State
+from fastcnn.training.machine import Machine
+from fastcnn.training.recipe import Choices, Recipe
+from fastcnn.training.reporter import Reporter
+from fastcnn.training.torch_network import TorchNetwork, make_optimizer, seeded
 
 # Rates, as multiples of the head's.
 _BODY, _PER_POSITION = 80, 0.03
@@ -73,22 +82,60 @@ def augment(ids: Tensor) -> Tensor:
     return F.pad(ids * kept, (int(torch.randint(_MAX_SHIFT + 1, ())), 0))
 
 
+class _AugmentedNetwork(TorchNetwork):
+    def _compute_logits(self) -> Tensor:
+        ids = self._ids
+        return self.module(augment(ids)[:, : ids.shape[1]] if self.module.training else ids)
+
+
 class CharacterLearner(Learner):
-    def _new_optimizers(self) -> list[torch.optim.Optimizer]:
-        if self.recipe.optimizer != "muon":
-            return super()._new_optimizers()
-        return make_optimizers(self.network, self.recipe.learning_rate)
+    output_layer = "output"
+    encoder: CharEncoder
+    network: _AugmentedNetwork
 
-    def backward(self, texts: Ragged, loss_of: Loss, random: np.random.Generator) -> Tensor:
-        ids = torch.from_numpy(texts.padded(self.recipe.max_length, self.margin))
-        loss = loss_of(self.logits(augment(ids)[:, : self.recipe.max_length]))
-        loss.backward()
-        return loss.detach()
+    def __init__(
+        self, recipe: Recipe, encoder: CharEncoder, classes: int, machine: Machine
+    ) -> None:
+        architecture = {
+            "family": recipe.model,
+            "alphabet_size": encoder.alphabet_size,
+            "num_classes": classes,
+            "length": recipe.max_length,
+            "dropout": recipe.dropout,
+        }
+        super().__init__(recipe, architecture)
+        with seeded(recipe.seed):
+            module = build_network(architecture).to(machine.device)
+        if recipe.optimizer == "muon":
+            optimizers = make_optimizers(module, recipe.learning_rate)
+        else:
+            optimizers = [make_optimizer(recipe, module.parameters())]
+        self.encoder, self.network = encoder, _AugmentedNetwork(module, optimizers, machine)
 
-    def weights(self) -> dict[str, Tensor]:
-        return {
-            f"{name}.{kind}": getattr(layer, kind).detach()
-            for name, layer in self.network.named_modules()
+    def encode(self, texts: Sequence[str]) -> Ragged:
+        return self.encoder.encode_ragged(texts)
+
+    def finish(self) -> State:
+        weights = {
+            f"{name}.{kind}": getattr(layer, kind)
+            for name, layer in self.network.module.named_modules()
             if isinstance(layer, (nn.Conv1d, nn.Linear))
             for kind in ("weight", "bias")
         }
+        return as_arrays(weights)
+
+
+def prepare(
+    choices: Choices, texts: list[str], labels: Labels, machine: Machine, reporter: Reporter
+) -> tuple[CharacterLearner, Ragged]:
+    """The learner, and the ids of `texts`."""
+    pinyin: Any = choices["pinyin"] or ("plain" if is_unspaced(texts) else None)
+    recipe = choices.recipe(pinyin=pinyin)
+    encoder = CharEncoder(length=recipe.max_length, pinyin=pinyin)
+    ids = encoder.encode_ragged(texts)
+    if 5 * (ids.ids != 0).sum() < sum(min(len(text), recipe.max_length) for text in texts):
+        raise ValueError(
+            f"{recipe.model} reads Latin letters and Chinese, of which these texts have too few; "
+            f"use the model {TEXTCNN}"
+        )
+    return CharacterLearner(recipe, encoder, len(labels.classes), machine), ids

@@ -1,17 +1,20 @@
 """The state of an unfinished run, as one safetensors file."""
 
 import json
+import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors
-import safetensors.torch
-from torch import Tensor
+import safetensors.numpy
 
 from fastcnn.runtime.writing import write_atomically
+from fastcnn.training.learner import State
 
 FILE_NAME = "checkpoint.safetensors"
-_TENSOR, _ITEMS = "$tensor", "$items"
+_TIME_SHARE = 0.05  # of the run's time, at most, goes on writing checkpoints
 
 
 def holds_checkpoint(path: Path) -> bool:
@@ -25,31 +28,50 @@ def holds_checkpoint(path: Path) -> bool:
     return True
 
 
-def write_checkpoint(path: Path, state: dict[str, Any]) -> None:
-    tensors: dict[str, Tensor] = {}
+class Checkpoint:
+    """Keeps a run's progress, which is JSON, and named groups of arrays.
 
-    def plain(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            tensors[name := str(len(tensors))] = value.detach().cpu().contiguous()
-            return {_TENSOR: name}
-        if isinstance(value, dict):  # as pairs, because an optimizer's keys are numbers
-            return {_ITEMS: [[key, plain(item)] for key, item in value.items()]}
-        return [plain(item) for item in value] if isinstance(value, list | tuple) else value
+    `fingerprint` stands for the run's data and settings, so that no other run resumes from it.
+    """
 
-    metadata = {"state": json.dumps(plain(state))}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(path, safetensors.torch.save(tensors, metadata))
+    def __init__(self, path: Path, fingerprint: str) -> None:
+        self._path, self._fingerprint, self._next_time = path, fingerprint, 0.0
+        self._was_there = holds_checkpoint(path)
 
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._next_time
 
-def read_checkpoint(path: Path) -> dict[str, Any]:
-    try:
-        with safetensors.safe_open(path, "pt") as file:
+    def write(self, progress: dict[str, Any], groups: Mapping[str, State]) -> None:
+        start = time.monotonic()
+        arrays = {
+            f"{group}/{name}": np.ascontiguousarray(array)
+            for group, state in groups.items()
+            for name, array in state.items()
+        }
+        metadata = {"state": json.dumps({"fingerprint": self._fingerprint, "progress": progress})}
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(self._path, safetensors.numpy.save(arrays, metadata))
+        self._next_time = start + (time.monotonic() - start) / _TIME_SHARE
 
-            def revive(value: dict[str, Any]) -> Any:
-                if _TENSOR in value:
-                    return file.get_tensor(value[_TENSOR]).clone()
-                return dict(value[_ITEMS])
-
-            return json.loads(file.metadata()["state"], object_hook=revive)
-    except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"{path} is damaged ({error}); delete it to start again") from None
+    def read(self) -> tuple[dict[str, Any], dict[str, State]] | None:
+        """What `write` was given, or None if there is no file."""
+        if not self._was_there:
+            return None
+        groups: dict[str, State] = {}
+        try:
+            with safetensors.safe_open(self._path, "np") as file:
+                state = json.loads(file.metadata()["state"])
+                if state.get("fingerprint") == self._fingerprint:
+                    for key in file.keys():  # noqa: SIM118 (not a dict)
+                        group, name = key.split("/")
+                        groups.setdefault(group, {})[name] = file.get_tensor(key)
+                    return state["progress"], groups
+        except (safetensors.SafetensorError, ValueError, KeyError) as error:
+            raise ValueError(
+                f"{self._path} is damaged ({error}); delete it to start again"
+            ) from None
+        raise ValueError(
+            f"{self._path} is from other data or settings, or from another release of fastcnn, "
+            "so it cannot be resumed"
+        )

@@ -1,59 +1,73 @@
-"""The loss, for one label to a text or for several."""
+"""The loss and its gradient, for one label to a text or for several."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
+from numpy.typing import NDArray
 
 from fastcnn.runtime.labels import Labels
+from fastcnn.runtime.scorer import Floats
 from fastcnn.text.ragged import Ragged
-from fastcnn.training.recipe import Recipe
+
+# From the logits of some texts to their loss, and its gradient with respect to those logits.
+Loss = Callable[[Floats], tuple[float, Floats]]
+
+
+def log_softmax(logits: Floats) -> Floats:
+    shifted = logits - logits.max(1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
 
 
 class Objective:
-    def __init__(self, recipe: Recipe, labels: Labels, truth: Ragged, device: torch.device) -> None:
-        self.labels, self._smoothing, self._device = labels, recipe.label_smoothing, device
+    """`truth` has the class numbers of each training text."""
+
+    def __init__(self, labels: Labels, truth: Ragged, smoothing: float, class_weight: Any) -> None:
+        self.labels, self._smoothing = labels, smoothing
         counts = np.bincount(truth.ids, minlength=len(labels.classes))
-        self.priors = torch.from_numpy((counts + 0.5) / (len(truth) + 1)).float()
+        self.prior_logits = np.log((counts + 0.5) / (len(truth) - counts + 0.5)).astype(np.float32)
         weights = np.ones(len(counts))
-        if recipe.class_weight == "balanced" and labels.is_multi:
+        if class_weight == "balanced" and labels.is_multi:
             weights = (len(truth) - counts).clip(1) / counts.clip(1)
-        elif recipe.class_weight == "balanced":
+        elif class_weight == "balanced":
             weights = len(truth) / (len(counts) * counts.clip(1))
-        elif isinstance(recipe.class_weight, Mapping):
-            for label, weight in recipe.class_weight.items():
+        elif isinstance(class_weight, Mapping):
+            for label, weight in class_weight.items():
                 if label not in labels.index:
                     raise ValueError(f"class_weight names {label!r}, which is not a label")
                 weights[labels.index[label]] = weight
-        self._weights = torch.from_numpy(weights).float().to(device)
+        self._class_weights = weights.astype(np.float32)
 
-    def targets(self, truth: Ragged) -> Tensor:
-        """Class numbers, or with several labels a matrix of 0 and 1."""
-        if not self.labels.is_multi:
-            return torch.from_numpy(truth.ids).to(self._device, torch.int64)
-        matrix = np.zeros((len(truth), len(self.labels.classes)), np.float32)
-        matrix[np.repeat(np.arange(len(truth)), truth.lengths), truth.ids] = 1
-        return torch.from_numpy(matrix).to(self._device)
+    def targets(self, truth: Ragged, smoothing: float = 0.0) -> Floats:
+        """[texts, classes] of 0 and 1, with the share `smoothing` spread over all the classes."""
+        classes = len(self._class_weights)
+        matrix = np.full((len(truth), classes), smoothing / classes, np.float32)
+        matrix[np.repeat(np.arange(len(truth)), truth.lengths), truth.ids] += 1 - smoothing
+        return matrix
 
-    def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """The sum over the rows."""
+    def loss_for(self, truth: Ragged, scale: float) -> Loss:
+        """`scale` times the sum over these texts."""
+        targets = self.targets(truth, self._smoothing)
+
+        def binary_cross_entropy(logits: Floats) -> tuple[float, Floats]:
+            present, absent = scale * targets * self._class_weights, scale * (1 - targets)
+            surprise = np.maximum(-logits, 0) + np.log1p(np.exp(-np.abs(logits)))  # -log(sigmoid)
+            loss = (present + absent) * surprise + absent * logits
+            return float(loss.sum()), (present + absent) * np.exp(-surprise) - present
+
+        def cross_entropy(logits: Floats) -> tuple[float, Floats]:
+            # Whole rows are weighted, since weights on the columns would tilt the smoothing too.
+            weights, logs = scale * self._class_weights[truth.ids, None], log_softmax(logits)
+            return -float((weights * targets * logs).sum()), weights * (np.exp(logs) - targets)
+
+        return binary_cross_entropy if self.labels.is_multi else cross_entropy
+
+    def tally(self, logits: Floats, truth: Ragged) -> NDArray[np.float64]:
+        """Sums over the texts: loss, texts wholly right, labels right, labels given and true."""
         if self.labels.is_multi:
-            smoothed = targets * (1 - self._smoothing) + self._smoothing / targets.shape[1]
-            return binary_cross_entropy_with_logits(
-                logits, smoothed, pos_weight=self._weights, reduction="sum"
-            )
-        # Weighting whole rows, since torch's own weights would tilt the smoothing as well.
-        losses = cross_entropy(logits, targets, reduction="none", label_smoothing=self._smoothing)
-        return losses @ self._weights[targets]
-
-    def tally(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """Sums over the rows: loss, rows wholly right, labels right, labels given and true."""
-        if self.labels.is_multi:
-            chosen = torch.from_numpy(self.labels.chosen(logits.cpu().numpy())).to(targets)
-            counts = [(chosen == targets).all(1), chosen * targets, chosen + targets]
+            chosen, true = self.labels.chosen(logits), self.targets(truth) > 0
+            counts = (chosen == true).all(1).sum(), (chosen & true).sum(), chosen.sum() + true.sum()
         else:
-            right = logits.argmax(1) == targets
-            counts = [right, right, 2 * torch.ones_like(targets)]
-        return torch.stack([self.loss(logits, targets), *(c.sum().float() for c in counts)])
+            right = (logits.argmax(1) == truth.ids).sum()
+            counts = right, right, 2 * len(truth)
+        return np.array([self.loss_for(truth, 1)(logits)[0], *counts])

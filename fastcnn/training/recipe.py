@@ -3,7 +3,6 @@
 # ruff: noqa: RUF009 (the helpers below return dataclasses.field)
 
 import dataclasses
-import difflib
 import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +12,15 @@ from typing import Any
 from fastcnn.networks.architecture import FAMILIES, TEXTCNN
 from fastcnn.text.pinyin import STYLES
 from fastcnn.text.tokenizer import NAMES
-from fastcnn.training.presets import CHARACTER_MODEL, PRESETS
+from fastcnn.training.presets import (
+    CHARACTER_MODEL,
+    PRESETS,
+    default_dev_fraction,
+    default_settings,
+)
+
+WEIGHT_DECAY = 0.01  # of adamw
+ADADELTA = {"rho": 0.95, "eps": 1e-6}  # Kim's
 
 
 @dataclass(frozen=True)
@@ -147,6 +154,8 @@ SETTINGS = {setting.name: setting.metadata for setting in dataclasses.fields(Rec
 def check_names(settings: Mapping[str, Any]) -> None:
     for name in settings:
         if name not in SETTINGS:
+            import difflib
+
             close = difflib.get_close_matches(name, SETTINGS, 1)
             raise TypeError(
                 f"there is no setting {name!r}" + "".join(f"; try {c!r}" for c in close)
@@ -159,7 +168,7 @@ def _plain(value: Any) -> Any:
     return tuple(map(_plain, value)) if isinstance(value, list | tuple | range) else value
 
 
-def given_settings(preset: str | None, settings: Mapping[str, Any]) -> dict[str, Any]:
+def _checked(preset: str | None, settings: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that the user chose, by name or through the preset, checked."""
     if preset is not None and preset not in PRESETS:
         raise ValueError(f"preset must be one of {', '.join(PRESETS)}, not {preset!r}")
@@ -183,10 +192,10 @@ def given_settings(preset: str | None, settings: Mapping[str, Any]) -> dict[str,
     if isinstance(given.get("num_filters"), tuple) and len(given["num_filters"]) == 1:
         (given["num_filters"],) = given["num_filters"]
     base = PRESETS[preset] if preset else {} if model == TEXTCNN else CHARACTER_MODEL
-    return overridden(base, given)
+    return _overridden(base, given)
 
 
-def overridden(base: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+def _overridden(base: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """`base` with the `given` settings, adapting those of its own that would no longer fit."""
     merged = {**base, **given}
     counts, widths = base.get("num_filters"), given.get("kernel_sizes")
@@ -197,3 +206,31 @@ def overridden(base: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, A
     if is_adadelta != (base.get("optimizer") == "adadelta") and "learning_rate" not in given:
         merged["learning_rate"] = 1.0 if is_adadelta else Recipe.learning_rate
     return merged
+
+
+class Choices:
+    """The settings while the data is still being read. They end as one `Recipe`.
+
+    What the user chose always stands. Without a preset, the data chooses a TextCNN's other
+    settings, as its sizes become known.
+    """
+
+    def __init__(self, preset: str | None, settings: Mapping[str, Any]) -> None:
+        self._settings = _checked(preset, settings)
+        self._follows_data = preset is None and self["model"] == TEXTCNN
+
+    def __getitem__(self, name: str) -> Any:
+        return self._settings.get(name, getattr(Recipe, name))
+
+    def suit_rows(self, rows: int) -> None:
+        if self._follows_data:
+            self._settings.setdefault("dev_fraction", default_dev_fraction(rows))
+
+    def suit_texts(self, rows: int, mean_length: float, is_multi: bool) -> None:
+        if self._follows_data:
+            defaults = default_settings(rows, mean_length, is_multi)
+            self._settings = _overridden(defaults, self._settings)
+
+    def recipe(self, **found: Any) -> Recipe:
+        """`found` are the settings that the texts or the vectors have decided."""
+        return Recipe(**self._settings | found)

@@ -1,19 +1,36 @@
 """The examples to train on, and those to judge by."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fastcnn.runtime.examples import Examples, read_examples
 from fastcnn.runtime.labels import Label, Labels
-from fastcnn.training.session import Session
+from fastcnn.text.ragged import Ragged
+from fastcnn.training.reporter import Reporter
 
 
-def with_text(train: Examples, session: Session) -> Examples:
+@dataclass(frozen=True)
+class Split:
+    """Examples as numbers: each text's ids, and its classes."""
+
+    texts: Ragged
+    truth: Ragged
+
+    def __len__(self) -> int:
+        return len(self.texts)
+
+    def take(self, rows: NDArray[np.int64]) -> "Split":
+        return Split(self.texts.take(rows), self.truth.take(rows))
+
+
+def with_text(train: Examples, reporter: Reporter) -> Examples:
     filled = [row for row, text in enumerate(train.texts) if text and not text.isspace()]
     if empty := len(train.texts) - len(filled):
-        session.notice(f"Left out {empty:,} training rows with empty text")
+        reporter.notice(f"Left out {empty:,} training rows with empty text")
         return train.take(filled)
     return train
 
@@ -34,7 +51,7 @@ def hold_out(examples: Examples, fraction: float, seed: int) -> tuple[Examples, 
     return examples.take(sorted(train)), examples.take(sorted(dev))
 
 
-def read_dev(pair: Any, labels: Labels, session: Session) -> Examples:
+def read_dev(pair: Any, labels: Labels, reporter: Reporter) -> Examples:
     """The dev examples whose labels occur in training."""
     if not isinstance(pair, Sequence) or len(pair) != 2:
         raise TypeError("dev must be a pair: (texts, labels)")
@@ -48,6 +65,6 @@ def read_dev(pair: Any, labels: Labels, session: Session) -> Examples:
         if not usable:
             raise ValueError(f"none of the dev labels occurs in training: {names}")
         left_out = len(dev.texts) - len(usable)
-        session.notice(f"Left out {left_out:,} dev rows with labels not in training: {names}")
+        reporter.notice(f"Left out {left_out:,} dev rows with labels not in training: {names}")
         return dev.take(usable)
     return dev

@@ -11,7 +11,7 @@ import fastcnn
 from fastcnn import Classifier
 from fastcnn.cli import workspace
 from fastcnn.runtime import model as model_module
-from fastcnn.training import loop
+from fastcnn.training.dev_set import DevSet
 from tests.classifier.sample import LABELS, OPTIONS, SAMPLE, SMALL, TEXTS, rows_of
 from tests.datafiles.test_cases import CASES, REVIEWS
 
@@ -164,7 +164,7 @@ class TestTheOutputFolder:
             raise KeyboardInterrupt
 
         with monkeypatch.context() as patch:
-            patch.setattr(loop.Trainer, "_calibrate", interrupt)
+            patch.setattr(DevSet, "logit_scale", interrupt)
             run("train", SAMPLE, "--out", tmp_path, *QUICK, status=130)
         before = contents(tmp_path)
         assert list(before) == ["checkpoint.safetensors"]
@@ -182,7 +182,7 @@ class TestTheOutputFolder:
     def test_keeps_both_if_a_model_is_saved_there_meanwhile(
         self, run, fitted, tmp_path, monkeypatch
     ):
-        monkeypatch.setattr(loop.Trainer, "_calibrate", lambda _: fitted.save(tmp_path))
+        monkeypatch.setattr(DevSet, "logit_scale", lambda _: fitted.save(tmp_path) or 1)
         failed = run("train", SAMPLE, "--out", tmp_path, *QUICK, status=1)
         (spare,) = tmp_path.glob("model-*")
         assert f"the new model is in {spare}" in failed.err

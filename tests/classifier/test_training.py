@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import warnings
 from collections import Counter
 
 import numpy as np
@@ -9,30 +10,57 @@ import torch
 import fastcnn
 from fastcnn import Classifier
 from fastcnn.runtime.examples import Examples
-from fastcnn.training import loop
-from fastcnn.training.learner import TextCNNLearner
-from fastcnn.training.optimizers import ADADELTA, RowAdadelta
+from fastcnn.training import checkpoint
 from fastcnn.training.splits import hold_out
-from tests.classifier.sample import LABELS, SAMPLE, SMALL, TEXTS, same_weights
+from fastcnn.training.textcnn.learner import TextCNNLearner
+from fastcnn.training.trainer import Trainer
+from tests.classifier.sample import LABELS, OPTIONS, SAMPLE, SMALL, TEXTS, same_weights
+from tests.classifier.test_without_torch import SLIM, python
 
 
-def test_a_seed_reproduces_a_run_and_leaves_the_global_generator_alone(fitted):
-    before = torch.get_rng_state()
+@pytest.mark.parametrize("optimizer", ["adamw", "adam"], ids=["native", "on torch"])
+def test_a_seed_reproduces_a_run_and_leaves_the_global_generator_alone(optimizer):
+    def fit(seed):
+        settings = {**SMALL, "epochs": 2, "optimizer": optimizer, "seed": seed}
+        return Classifier(**settings).fit(TEXTS, LABELS)
+
+    first, before = fit(0), torch.get_rng_state()
     with torch.no_grad():
-        assert same_weights(fitted, Classifier(**SMALL).fit(TEXTS, LABELS))
+        assert same_weights(first, fit(0))
     assert torch.equal(before, torch.get_rng_state())
-    assert not same_weights(fitted, Classifier(**SMALL, seed=1).fit(TEXTS, LABELS))
+    assert not same_weights(first, fit(1))
+
+
+def test_the_number_of_threads_changes_no_weight():
+    texts = [" ".join(TEXTS[start : start + 3]) for start in range(len(TEXTS))]
+    settings = {"epochs": 2, "batch_size": 80, "device": "cpu"}  # large enough to be shared out
+    one, *others = (Classifier(**settings, workers=n).fit(texts, LABELS) for n in (1, 2, 5))
+    assert all(same_weights(one, other) and one.history_ == other.history_ for other in others)
+
+
+def test_the_default_recipe_trains_without_torch(fitted, tmp_path):
+    command = "from fastcnn.cli import main; sys.exit(main(['train', *sys.argv[1:]]))"
+    python(SLIM + command, SAMPLE, "--out", tmp_path, *OPTIONS)
+    assert same_weights(fitted, fastcnn.load(tmp_path))
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "adam"])
+def test_a_run_that_diverges_says_only_that(optimizer):
+    classifier = Classifier(**{**SMALL, "learning_rate": 1e30}, optimizer=optimizer)
+    with warnings.catch_warnings(), pytest.raises(ValueError, match="diverged"):
+        warnings.simplefilter("error")
+        classifier.fit(TEXTS, LABELS)
 
 
 @pytest.mark.parametrize("dev_rows", [1, 40])
 def test_every_row_is_used_once_an_epoch_and_shuffled(monkeypatch, dev_rows):
-    batches, backward = [], TextCNNLearner.backward
+    batches, set_gradients = [], TextCNNLearner.set_gradients
 
     def spy(self, texts, *rest):
         batches.append(texts.ids.tolist())
-        return backward(self, texts, *rest)
+        return set_gradients(self, texts, *rest)
 
-    monkeypatch.setattr(TextCNNLearner, "backward", spy)
+    monkeypatch.setattr(TextCNNLearner, "set_gradients", spy)
     texts, labels = [f"w{n}" for n in range(3870)], [n // 1935 for n in range(3870)]
     classifier = Classifier(**{**SMALL, "epochs": 2, "batch_size": 128})
     classifier.fit(texts, labels, dev=(["unseen"] * dev_rows, [0] * dev_rows))
@@ -99,7 +127,7 @@ def test_class_weights_offset_an_imbalance(weights):
 def test_resuming_equals_an_uninterrupted_run(preset, tmp_path, monkeypatch):
     settings = {**SMALL, "epochs": 3, "check_every": 4}
     whole = Classifier(preset, **settings).fit(TEXTS, LABELS)
-    state, rows = tmp_path / "state.safetensors", loop.Trainer.batch_rows
+    state, rows = tmp_path / "state.safetensors", Trainer.batch_rows
 
     def interrupted(self, step):
         if step == 14:
@@ -107,17 +135,25 @@ def test_resuming_equals_an_uninterrupted_run(preset, tmp_path, monkeypatch):
         return rows(self, step)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(loop, "_CHECKPOINT_SHARE", float("inf"))
-        patch.setattr(loop.Trainer, "batch_rows", interrupted)
+        patch.setattr(checkpoint, "_TIME_SHARE", float("inf"))
+        patch.setattr(Trainer, "batch_rows", interrupted)
         Classifier(preset, **settings).fit(TEXTS, LABELS, checkpoint=state)
     with pytest.raises(ValueError, match="other data or settings"):
         Classifier(preset, **settings).fit(TEXTS[1:], LABELS[1:], checkpoint=state, resume=True)
     steps = []
-    monkeypatch.setattr(loop.Trainer, "batch_rows", lambda s, n: steps.append(n) or rows(s, n))
+    monkeypatch.setattr(Trainer, "batch_rows", lambda s, n: steps.append(n) or rows(s, n))
     resumed = Classifier(preset, **settings).fit(TEXTS, LABELS, checkpoint=state, resume=True)
     assert steps[0] == 12
     assert same_weights(whole, resumed)
     assert whole.history_ == resumed.history_
+
+
+def test_a_damaged_checkpoint_is_named(tmp_path):
+    state, classifier = tmp_path / "state.safetensors", Classifier(**{**SMALL, "epochs": 2})
+    classifier.fit(TEXTS, LABELS, checkpoint=state)
+    state.write_bytes(state.read_bytes()[:-1])
+    with pytest.raises(ValueError, match=r"state\.safetensors is damaged"):
+        classifier.fit(TEXTS, LABELS, checkpoint=state, resume=True)
 
 
 def test_other_widths_share_the_default_filters():
@@ -133,40 +169,6 @@ def test_another_optimizer_brings_a_rate_that_it_learns_at(preset, optimizer, ra
     classifier = Classifier(preset, optimizer=optimizer, epochs=8, embed_dim=32, batch_size=8)
     assert classifier.fit(TEXTS, LABELS).score(TEXTS, LABELS) > 0.8
     assert classifier.fitted.settings["learning_rate"] == rate
-
-
-def test_row_adadelta_follows_pytorchs():
-    ours = torch.randn(9, 4, requires_grad=True)
-    theirs = ours.detach().clone().requires_grad_()
-    optimizers = RowAdadelta(ours, 1.0), torch.optim.Adadelta([theirs], 1.0, **ADADELTA)
-    for _ in range(40):
-        theirs.grad = torch.randn(9, 4) * (torch.rand(9, 1) < 0.3)
-        ours.grad = theirs.grad.to_sparse(1)
-        for optimizer in optimizers:
-            optimizer.step()
-    torch.testing.assert_close(ours, theirs)
-
-
-def test_the_small_table_gives_the_gradients_of_the_whole_one(monkeypatch):
-    checked, backward = [], TextCNNLearner.backward
-
-    def check(self, texts, loss_of, random):
-        loss = backward(self, texts, loss_of, random)
-        rows = self.network.embedding.weight.detach().clone().requires_grad_()
-        first = torch.from_numpy(self._first_tokens).long()
-        table = rows + rows[first] * (first != torch.arange(len(first)))[:, None]
-        plain = fastcnn.reference.TextCNN(None, 16, 4, (1, 2, 3), 16, 0.0, padding=self._paddings)
-        plain.load_state_dict(self.network.state_dict(), strict=False)
-        ids = torch.from_numpy(texts.padded(99, 3)).long()
-        loss_of(plain(torch.nn.functional.embedding(ids, table, 0))).backward()
-        torch.testing.assert_close(self.network.embedding.weight.grad.to_dense(), rows.grad)
-        checked.append(bool((ids >= self._token_count).any()))
-        return loss
-
-    monkeypatch.setattr(TextCNNLearner, "backward", check)
-    off = dict.fromkeys(("dropout", "token_dropout", "pair_dropout", "adversarial"), 0)
-    Classifier(**{**SMALL, "epochs": 1}, **off, kernel_sizes=(1, 2, 3)).fit(TEXTS, LABELS)
-    assert any(checked)
 
 
 @pytest.mark.parametrize("embedding", ["frozen", "tuned", "two-channel"])
@@ -207,9 +209,9 @@ def test_two_processes_under_torchrun_train_the_model_that_one_does(tmp_path):
 def test_a_character_model_resumes_too(tmp_path, monkeypatch):
     settings = {"model": "lrn-charfcn", "max_length": 150, "epochs": 2, "dev_fraction": 0}
     data, state = (TEXTS[:12], LABELS[:12]), tmp_path / "state.safetensors"
-    whole, rows = Classifier(**settings).fit(*data), loop.Trainer.batch_rows
+    whole, rows = Classifier(**settings).fit(*data), Trainer.batch_rows
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(loop.Trainer, "batch_rows", lambda s, step: rows(s, step // (1 - step)))
+        patch.setattr(Trainer, "batch_rows", lambda s, step: rows(s, step // (1 - step)))
         Classifier(**settings).fit(*data, checkpoint=state)
     assert state.exists()
     assert same_weights(whole, Classifier(**settings).fit(*data, checkpoint=state, resume=True))

@@ -96,7 +96,7 @@ print(len(classifier.predict(["soup"] * 5000)))
     ("code", "purpose"),
     [
         ("fastcnn.TextCNN", "fastcnn.TextCNN"),
-        ("fastcnn.Classifier().fit(['a', 'b'], [0, 1])", "training"),
+        ("fastcnn.Classifier('kim').fit(['a', 'b'], [0, 1])", "this training"),
         ("fastcnn.load(sys.argv[1]).fitted.network", "fitted.network"),
         ("fastcnn.load(sys.argv[1], device='cuda')", "the device 'cuda'"),
     ],

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-ADADELTA = {"rho": 0.95, "eps": 1e-6}  # Kim's
+from fastcnn.training.recipe import ADADELTA
 
 
 class _RowOptimizer(torch.optim.Optimizer):

@@ -1,0 +1,46 @@
+#include "core/train/textcnn.h"
+
+#include "core/conv_pool/backward.h"
+#include "core/conv_pool/forward.h"
+
+namespace fastcnn {
+
+void TrainedTextCnn::read(const int32_t* ids, int64_t texts, int64_t length) {
+  dense_gradients_.clear();
+  table_.gather(ids, texts, length);
+  features_ = Scratch(texts * classifier_.features * sizeof(float));
+  windows_ = Scratch(texts * classifier_.features * sizeof(int32_t));
+}
+
+void TrainedTextCnn::forward(const Dropout& dropout, float* logits) {
+  conv_pool_forward(context_, table_.texts(), layers_, features_.as<float>(),
+                    windows_.as<int32_t>());
+  classifier_.forward(context_, dropout, features_.as<float>(), texts(), logits);
+  kept_scale_ = dropout.kept_scale();
+}
+
+void TrainedTextCnn::backward(const float* logit_gradient) {
+  float* const gradient = dense_gradients_.emplace_back(dense_.size * sizeof(float)).as<float>();
+  const auto gradient_of = [&](const float* weights) { return gradient + (weights - dense_.data); };
+
+  const Scratch feature_gradient(texts() * classifier_.features * sizeof(float));
+  classifier_.backward(context_, features_.as<float>(), kept_scale_, logit_gradient, texts(),
+                       feature_gradient.as<float>(), gradient_of(classifier_.weight),
+                       gradient_of(classifier_.bias));
+
+  const Texts texts = table_.texts();
+  const Winners<float> winners(context_, texts, layers_, feature_gradient.as<float>(),
+                               windows_.as<int32_t>(), BatchTable::kPadding, false);
+  dense_table_gradient(winners, table_.add_gradient(), false);
+  std::vector<float*> filters;
+  for (const auto& layer : layers_) filters.push_back(gradient_of(layer.weights));
+  filter_gradients(winners, filters, gradient_of(layers_[0].bias));
+}
+
+void TrainedTextCnn::step(const AdamW& adam, float table_rate) {
+  if (dense_gradients_.empty()) throw std::logic_error("a step needs a backward pass first");
+  table_.adagrad(table_rate);
+  adam.step(context_, dense_, dense_gradients_);
+}
+
+}  // namespace fastcnn

@@ -1,0 +1,61 @@
+"""What a run tells its user: messages, a progress bar and TensorBoard's logs."""
+
+import contextlib
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from fastcnn.datafiles.lines import StrPath
+from fastcnn.packages import require
+
+
+class Reporter:
+    """Of several processes, only the first reports."""
+
+    def __init__(self, verbose: bool, tensorboard: StrPath | None, is_first: bool) -> None:
+        self._is_verbose, self._is_first = verbose and is_first, is_first
+        self._tensorboard = tensorboard if is_first else None
+        self._bar: Any = None
+        self._writer: Any = None
+
+    def say(self, message: str) -> None:
+        if self._bar is not None:
+            self._bar.clear()
+        if self._is_verbose:
+            print(message, file=sys.stderr)
+
+    def notice(self, message: str) -> None:
+        """Say what the user should know even when not asking for progress."""
+        if self._is_verbose:
+            self.say(message)
+        elif self._is_first:
+            warnings.warn(message, stacklevel=5)  # the caller of Classifier.fit
+
+    @contextlib.contextmanager
+    def following(self, first_step: int, steps: int) -> Iterator[None]:
+        """Open the bar and the logs, for `count_step` and `record`."""
+        with contextlib.ExitStack() as opened:
+            if self._tensorboard is not None:
+                require("tensorboard", "writing logs")
+                from torch.utils.tensorboard import SummaryWriter
+
+                writer = SummaryWriter(self._tensorboard, purge_step=first_step + 1)
+                self._writer = opened.enter_context(writer)
+            if self._is_verbose and sys.stderr.isatty():
+                bar = require("tqdm", "the progress bar").tqdm
+                self._bar = opened.enter_context(bar(total=steps, initial=first_step, leave=False))
+            yield
+
+    def count_step(self) -> None:
+        if self._bar is not None:
+            self._bar.update()
+
+    def record(self, check: dict[str, float]) -> None:
+        figures = {name: value for name, value in check.items() if name not in ("step", "epoch")}
+        if self._writer is not None:
+            for name, value in figures.items():
+                self._writer.add_scalar(name.replace("_", "/"), value, check["step"])
+            self._writer.flush()
+        shown = (f"{name.replace('_', ' ')} {value:.4f}" for name, value in figures.items())
+        self.say(f"epoch {check['epoch']:.4g}: {', '.join(shown)}")

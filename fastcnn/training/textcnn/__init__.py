@@ -1,0 +1,87 @@
+"""The TextCNN family: from training texts to a vocabulary, a recipe and a learner."""
+
+from collections.abc import Sequence
+from os import PathLike
+from typing import Any
+
+from fastcnn.datafiles.lines import entries, read_utf8_lines
+from fastcnn.datafiles.vectors import read_vectors
+from fastcnn.networks.architecture import TEXTCNN
+from fastcnn.runtime.labels import Labels
+from fastcnn.text.ragged import Ragged
+from fastcnn.text.segmenters import unmatchable_words
+from fastcnn.text.tokenizer import CUSTOM, Tokenizer, is_unspaced
+from fastcnn.text.vocabulary import RESERVED, Corpus
+from fastcnn.training.machine import Machine
+from fastcnn.training.recipe import Choices
+from fastcnn.training.reporter import Reporter
+from fastcnn.training.textcnn.first_weights import first_weights
+from fastcnn.training.textcnn.learner import TextCNNLearner
+
+
+def _entries(source: Any) -> list[str]:
+    if isinstance(source, str | PathLike):
+        return entries(read_utf8_lines(source))
+    return sorted(source) if isinstance(source, set | frozenset) else list(source)
+
+
+def _tokenizer(choices: Choices, texts: Sequence[str]) -> Tokenizer:
+    name, stop_words = choices["tokenizer"], _entries(choices["stop_words"])
+    # Unless single spaces part them, jieba takes a word's count and tag for more of the word.
+    dictionary = [" ".join(entry.split()) for entry in _entries(choices["user_dictionary"])]
+    if callable(name):
+        return Tokenizer(CUSTOM, stop_words, dictionary, name)
+    if name is None and (dictionary or is_unspaced(texts)):
+        # A dictionary, or stop words longer than a character, only mean something for words.
+        name = "jieba" if dictionary or any(len(word) > 1 for word in stop_words) else "char"
+    return Tokenizer(name or "english", stop_words, dictionary)
+
+
+def prepare(
+    choices: Choices, texts: list[str], labels: Labels, machine: Machine, reporter: Reporter
+) -> tuple[TextCNNLearner, Ragged]:
+    """The learner, and the ids of `texts`."""
+    tokenizer = _tokenizer(choices, texts)
+    if tokenizer.dictionary and (words := unmatchable_words(tokenizer.dictionary)):
+        reporter.notice(
+            f"jieba cuts at spaces and most marks, so it never finds {len(words):,} of the "
+            f"dictionary's entries: {', '.join(map(repr, words[:20]))}"
+        )
+    corpus = Corpus.read(tokenizer, texts, choices["max_length"], machine.workers)
+    if not len(corpus.texts.ids):
+        raise ValueError("the training texts have no tokens")
+    choices.suit_texts(len(texts), float(corpus.texts.lengths.mean()), labels.is_multi)
+    found: dict[str, Any] = {} if tokenizer.name == CUSTOM else {"tokenizer": tokenizer.name}
+
+    pairs = 0 if choices["embedding"] == "frozen" else choices["max_pairs"]
+    limits = (choices["min_count"], choices["max_tokens"], choices["pair_min_count"], pairs)
+    vocabulary, ids = corpus.vocabulary(*limits)
+    if not (known := len(vocabulary.tokens) - len(RESERVED)):
+        raise ValueError(f"no token occurs {choices['min_count']} times; lower min_count")
+    reporter.say(
+        f"Tokenizer {tokenizer.name}: {known:,} tokens and {len(vocabulary.pairs):,} pairs"
+    )
+
+    vectors = None
+    if (file := choices["vectors"]) is not None:
+        table, has_vector = vectors = read_vectors(file, vocabulary.tokens, choices["vector_words"])
+        found["embed_dim"] = table.shape[1]
+        covered = has_vector[vocabulary.first_tokens()[ids.ids]].mean()
+        reporter.say(
+            f"{file}: vectors of {table.shape[1]} for {has_vector.sum():,} of {known:,} "
+            f"tokens, covering {covered:.1%} of the text"
+        )
+
+    recipe = choices.recipe(**found)
+    architecture = {
+        "family": TEXTCNN,
+        "vocab_size": len(vocabulary),
+        "embed_dim": recipe.embed_dim,
+        "num_classes": len(labels.classes),
+        "kernel_sizes": recipe.kernel_sizes,
+        "num_filters": recipe.num_filters,
+        "padding": [min(recipe.padding, width - 1) for width in recipe.kernel_sizes],
+        "dropout": recipe.dropout,
+    }
+    weights = first_weights(recipe, architecture, len(vocabulary.tokens), vectors)
+    return TextCNNLearner(recipe, architecture, vocabulary, weights, machine), ids
