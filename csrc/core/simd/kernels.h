@@ -57,7 +57,7 @@ struct PoolJob {
 };
 
 // `pool_rows` reads kRowLine filters at a time, and prefetches kRowsAhead positions ahead.
-constexpr int64_t kRowLine = 16, kRowsAhead = 4, kRowBlockFilters = 64;
+constexpr int64_t kRowLine = 16, kRowsAhead = 6, kRowBlockFilters = 64;
 
 // Up to kRowBlockFilters filters of one width. From `column` on, a token's row of projections holds
 // `filters` scores for each tap in turn.

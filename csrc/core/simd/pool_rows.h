@@ -45,7 +45,8 @@ FASTCNN_INLINE void pool_windows(const Stored* const* rows, const RowBlock& bloc
 
 template <class Stored>
 void pool_rows_of(const RowsJob& job) {
-  constexpr int step = 4;
+  // As many windows as AVX2's registers hold. On Zen 3, 4 took up to a tenth longer and 8 no less.
+  constexpr int step = 6;
   const Stored* const* rows = reinterpret_cast<const Stored* const*>(job.rows);
   for (int64_t i = 0; i < job.block_count * kRowBlockFilters; i += kLanes<float>) {
     store(job.best + i, splat(-std::numeric_limits<float>::infinity()));
