@@ -40,9 +40,9 @@ def worker_count(workers: int | None) -> int:
     """How many threads or processes may share a job: by default, torch's count if it is loaded."""
     if workers is None:
         return getattr(sys.modules.get("torch"), "get_num_threads", _usable_cpus)()
-    if workers < 1:
-        raise ValueError(f"workers must be at least 1, not {workers}")
-    return workers
+    if not isinstance(workers, int | np.integer) or not 1 <= workers <= sys.maxsize:
+        raise ValueError(f"workers must be at least 1, and a whole number, not {workers!r}")
+    return int(workers)
 
 
 def texts_per_batch(classes: int) -> int:

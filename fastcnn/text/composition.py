@@ -1,9 +1,30 @@
 """Composed Unicode (NFC), so that é and 한 are one character however a file stores them."""
 
-from functools import partial
+from collections.abc import Iterator
+from itertools import groupby
 from unicodedata import category, combining, normalize
 
-compose = partial(normalize, "NFC")
+_MANY_MARKS = 128
+
+
+def compose(text: str) -> str:
+    # Python sorts a run of marks in quadratic time, so a megabyte of them would take minutes.
+    if len(text) > _MANY_MARKS and isinstance(text, str) and _has_many_marks_in_a_row(text):
+        decomposed = "".join(normalize("NFD", character) for character in text)
+        runs = groupby(decomposed, _is_mark)
+        text = "".join("".join(sorted(run, key=combining)) for _, run in runs)
+    return normalize("NFC", text)
+
+
+def _is_mark(character: str) -> bool:
+    return combining(normalize("NFD", character)[0]) > 0
+
+
+def _has_many_marks_in_a_row(text: str) -> bool:
+    if text.isascii():
+        return False
+    starts = range(0, len(text) - _MANY_MARKS, _MANY_MARKS)
+    return any(_is_mark(text[i]) and all(map(_is_mark, text[i : i + _MANY_MARKS])) for i in starts)
 
 
 def may_compose(character: str) -> bool:
@@ -14,17 +35,15 @@ def may_compose(character: str) -> bool:
     return may_join or category(character)[0] == "M" or compose(character) != character
 
 
-def composed_places(text: str) -> list[tuple[int, int]]:
+def composed_places(text: str) -> Iterator[tuple[int, int]]:
     """For each character of `compose(text)`, the start and end in `text` of what it came from."""
-    places: list[tuple[int, int]] = []
     start = 0
     for end in range(1, len(text) + 1):
         following = text[end : end + 1]
-        if following and combining(normalize("NFD", following)[0]):
+        if following and _is_mark(following):
             continue
         piece = compose(text[start:end])
         # Some letters join the one before them too, as Korean vowels do.
         if not following or compose(piece[-1] + following) == piece[-1] + compose(following):
-            places += [(start, end)] * len(piece)
+            yield from [(start, end)] * len(piece)
             start = end
-    return places

@@ -75,7 +75,8 @@ class Tokenizer:
         spans = self._spans(composed, limit)
         if composed == text:
             return spans
-        places = [*composed_places(text), (len(text), len(text))]
+        reach = max((end for _, _, end in spans), default=0)
+        places = [*islice(composed_places(text), reach + 1), (len(text), len(text))]
         return [
             (token, places[start][0], places[end - 1][1] if end > start else places[start][0])
             for token, start, end in spans

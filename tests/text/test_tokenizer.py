@@ -11,7 +11,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from fastcnn.datafiles.vectors import read_vectors
-from fastcnn.text import lexicon
+from fastcnn.text import composition, lexicon
 from fastcnn.text import tokenizer as tokenizer_module
 from fastcnn.text.lexicon import PAD, UNKNOWN
 from fastcnn.text.tokenizer import CUSTOM, NAMES, RULES, Tokenizer, is_unspaced
@@ -191,3 +191,16 @@ def test_a_word_of_count_0_is_split_by_its_own_tokenizer_alone(monkeypatch):
     assert not finalseg.Force_Split_Words
     monkeypatch.setattr(finalseg, "Force_Split_Words", {"杭研"})
     assert "杭研" in plain(text)
+
+
+def test_a_long_run_of_marks_is_sorted_before_python_composes_it(monkeypatch):
+    text = "é" + "\u0301\u0316\u0f73\u0344" * 200 + "하\u11ab e\u0301"
+    expected, seen = unicodedata.normalize("NFC", text), []
+
+    def normalize(form, text):
+        seen.append(text)
+        return unicodedata.normalize(form, text)
+
+    monkeypatch.setattr(composition, "normalize", normalize)
+    assert composition.compose(text) == expected
+    assert unicodedata.is_normalized("NFD", max(seen, key=len))
