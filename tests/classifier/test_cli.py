@@ -257,3 +257,6 @@ def test_the_manual_and_the_commands_have_the_same_options(run):
     manual = options((Path(__file__).parents[2] / "docs" / "cli.md").read_text("utf-8"))
     settings = {f"--{name.replace('_', '-')}" for name in SETTINGS}
     assert real - settings == manual - settings - {"--nproc-per-node"}  # torchrun's
+    deploying = options((Path(__file__).parents[2] / "docs" / "deploying.md").read_text("utf-8"))
+    for command in ("compress", "serve"):
+        assert options(run(command, "--help").out) <= manual | deploying
