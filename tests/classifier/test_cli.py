@@ -252,11 +252,12 @@ def test_the_manual_and_the_commands_have_the_same_options(run):
     def options(text):
         return set(re.findall(r"--[a-z][-a-z]*[a-z]", text))
 
-    commands = ("train", "evaluate", "predict", "explain", "export", "")
+    commands = ("train", "evaluate", "predict", "explain", "compress", "serve", "export", "")
     real = options(" ".join(run(*command.split(), "--help").out for command in commands))
-    manual = options((Path(__file__).parents[2] / "docs" / "cli.md").read_text("utf-8"))
+    manual, deploying = (
+        options((Path(__file__).parents[2] / "docs" / name).read_text("utf-8"))
+        for name in ("cli.md", "deploying.md")
+    )
     settings = {f"--{name.replace('_', '-')}" for name in SETTINGS}
-    assert real - settings == manual - settings - {"--nproc-per-node"}  # torchrun's
-    deploying = options((Path(__file__).parents[2] / "docs" / "deploying.md").read_text("utf-8"))
-    for command in ("compress", "serve"):
-        assert options(run(command, "--help").out) <= manual | deploying
+    assert real <= manual | deploying | settings
+    assert manual <= real | {"--nproc-per-node"}  # torchrun's
