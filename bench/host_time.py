@@ -68,7 +68,7 @@ def main():
         ),
     }
     for route in ALL:
-        with fastcnn.use_backend("triton"), taking(route, routes.DIRECT):
+        with fastcnn.use_backend("triton"), taking(route, routes.DISTINCT):
             times[f"with fastcnn, {route}"] = microseconds(step(lambda: model.features(ids)))
     for name, value in times.items():
         print(f"{name:<30}{value:6.0f} us")

@@ -24,7 +24,7 @@ from fastcnn.ops import lrn as lrn_ops
 from fastcnn.ops.char_conv import look_up
 from tests.gpu import emulation
 from tests.gpu.graphs import capture
-from tests.gpu.routes import ALL, taking
+from tests.gpu.routes import ALL, FORWARD, taking
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_GPU else "cpu"
@@ -228,7 +228,7 @@ def test_forward_routes(race, workload, precision, scale):
     model, batches = text_cnn(workload, scale)
     model, texts = model.eval().to(PRECISIONS[precision]), [ids for ids, _ in batches]
     name = label(workload.name, scale, precision)
-    by_route(race, "forward routes", name, model, texts, (routes.DIRECT, routes.PROJECTED))
+    by_route(race, "forward routes", name, model, texts, FORWARD)
 
 
 @pytest.mark.parametrize("deterministic", [False, True], ids=["", "deterministic"])
@@ -278,17 +278,6 @@ def test_filter_gradient_tiles(race, workload, scale):
         for count in (64, 32, 16, 8)
     }
     race("filter gradient's tiles", label(workload.name, scale, "TF32"), step, others, batches)
-
-
-@pytest.mark.parametrize("race", ["graphs"], indirect=True)
-@each_scale
-@torch.no_grad()
-def test_cost_of_avoiding_the_hopper_race(race, scale):
-    workload = REAL[-1]  # its width has no race to avoid, so both sides pass their checks
-    model, batches = text_cnn(workload, scale)
-    waiting, eager = (compiled_with(model.eval(), "HAS_HOPPER_RACE", on) for on in (True, False))
-    name, texts = label(workload.name, scale, "TF32"), [ids for ids, _ in batches]
-    race("forward, waiting for each product", name, waiting, {"not waiting": eager}, texts)
 
 
 @each_scale

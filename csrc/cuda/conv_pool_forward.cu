@@ -212,8 +212,9 @@ __global__ void __launch_bounds__(kFinishThreads)
   const Width& width = width_of(filters, &Width::first_feature, feature);
   float value = score_of(pooled.keys[at]);
   if (width.bias) value += load(width.bias, filters.dtype, feature - width.first_feature);
-  store(pooled.features, pooled.dtype, at, value <= 0 ? 0 : value);
-  pooled.windows[at] = value <= 0 ? -1 : int(~unsigned(pooled.keys[at]));
+  const bool dead = pooled.relu && value <= 0;
+  store(pooled.features, pooled.dtype, at, dead ? 0 : value);
+  pooled.windows[at] = dead ? -1 : int(~unsigned(pooled.keys[at]));
 }
 
 }  // namespace

@@ -43,6 +43,7 @@ struct Pooled {
   int* windows;
   unsigned long long* keys;  // scratch, zeroed
   Dtype dtype;
+  bool relu;
 };
 
 struct Gradients {

@@ -78,11 +78,11 @@ void probe_op(int64_t device) { probe(int(device)); }
 
 void forward_op(int64_t device, int64_t stream, Tensor features, Tensor windows, Tensor keys,
                 Optional ids, Tensor table, Optional static_table, Tensors weights, Tensors biases,
-                Optional lengths, std::vector<int64_t> padding, bool tf32) {
+                Optional lengths, std::vector<int64_t> padding, bool relu, bool tf32) {
   Filters filters = filters_of(weights, padding);
   for (size_t i = 0; i < biases.size(); ++i) filters.widths[i].bias = read(biases[i]);
   const Pooled pooled{write(features), write<int>(windows), write<unsigned long long>(keys),
-                      dtype_of(features)};
+                      dtype_of(features), relu};
   conv_pool_forward(queue_of(device, stream), pooled, texts_of(ids, table, static_table), filters,
                     read<int64_t>(lengths), tf32);
 }
@@ -119,7 +119,7 @@ STABLE_TORCH_LIBRARY(fastcnn_cuda, m) {
   m.def(
       "conv_pool_forward(int device, int stream, Tensor(a!) features, Tensor(b!) windows, "
       "Tensor(c!) keys, Tensor? ids, Tensor table, Tensor? static_table, Tensor[] weights, "
-      "Tensor[] biases, Tensor? lengths, int[] padding, bool tf32) -> ()");
+      "Tensor[] biases, Tensor? lengths, int[] padding, bool relu, bool tf32) -> ()");
   m.def(
       "conv_pool_backward(int device, int stream, Tensor(a!)[] weight_grads, Tensor(b!)? "
       "bias_grad, "

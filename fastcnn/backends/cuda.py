@@ -61,6 +61,7 @@ class _Forward:
         inputs: ConvInputs,
         biases: Sequence[Tensor],
         lengths: Tensor | None,
+        relu: bool,
     ) -> None:
         outputs = (features, windows, torch.zeros_like(windows, dtype=torch.int64))
         _ops.conv_pool_forward.default(
@@ -70,6 +71,7 @@ class _Forward:
             biases,
             lengths,
             inputs.padding,
+            relu,
             self._tf32,
         )
 

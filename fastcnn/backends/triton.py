@@ -90,7 +90,7 @@ class _Form(NamedTuple):
     def server(self, like: Tensor, masked: bool) -> "frozen.Server":
         kind = (self, like.get_device(), masked)
         server, checked = gpu.known.get(kind) or gpu.remember(
-            kind, frozen.Server(self.shapes, self.padding, self.dim, self.tf32)
+            kind, frozen.Server(self.shapes, self.padding, self.dim, self.tf32, self.dtype)
         )
         if not checked:
 
@@ -103,7 +103,7 @@ class _Form(NamedTuple):
 
     def fill(self, server: "frozen.Server", network: Network, chosen: Tensor) -> "frozen.Served":
         table, weights, biases, _, class_weight, class_bias = network
-        return server.tabulate(table, weights, biases, class_weight, class_bias, chosen, self.dtype)
+        return server.tabulate(table, weights, biases, class_weight, class_bias, chosen)
 
 
 @dataclass(frozen=True)

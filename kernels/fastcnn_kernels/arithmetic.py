@@ -31,11 +31,7 @@ else:
 
     @triton.jit
     def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-        total = tl.dot(a, b, total, input_precision="tf32" if TILE.tf32 else "ieee")
-        if TILE.waits:
-            # No instruction, but it reads the sum, so the compiler waits for the product here.
-            total = tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, is_pure=True, pack=1)
-        return total
+        return tl.dot(a, b, total, input_precision="tf32" if TILE.tf32 else "ieee")
 
     @triton.jit
     def power(x: tl.tensor, exponent: tl.tensor) -> tl.tensor:

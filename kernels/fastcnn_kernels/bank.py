@@ -118,6 +118,14 @@ def find_slab(slab: tl.tensor, BANK: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def find_place(places: tl.tensor, BANK: tl.constexpr) -> tl.tuple:
+    """The width (as an index), tap and filter at these places in a row of projections."""
+    group = group_of(places, BANK.row_starts)
+    within, pitch = places - pick(group, BANK.row_starts), pick(group, BANK.pitches)
+    return group, within // pitch, within % pitch
+
+
+@triton.jit
 def weight_offsets(
     group: tl.tensor, filters: tl.tensor, tap: tl.tensor, columns: tl.tensor, BANK: tl.constexpr
 ) -> tl.tuple:

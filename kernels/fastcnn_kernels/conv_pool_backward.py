@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastcnn_kernels import products, routes, tiles
+from fastcnn_kernels import library, routes, tiles
 from fastcnn_kernels.bank import make_bank
 from fastcnn_kernels.filter_grads import gather_filter_grads, unpack_filter_grads
 from fastcnn_kernels.runtime import Kernel, cdiv, register_limit
@@ -142,8 +142,8 @@ class Backward:
             unused = ids.new_ones(shape[0], 1, dtype=torch.bool).index_fill_(
                 0, ids.flatten(), False
             )
-            vectors = products.float32_vectors(table, static_table).masked_fill(unused, 0)
-            sums = products.column_products(spread, vectors, self._tf32)
+            vectors = library.float32_vectors(table, static_table).masked_fill(unused, 0)
+            sums = library.column_products(spread, vectors, self._tf32)
             self._unpack(self._programs, targets, bias_grad, transposed, weights, sums, bias_sums)
             if padding_idx >= 0:
                 spread[padding_idx].zero_()
@@ -158,7 +158,7 @@ class Backward:
         if route == routes.BY_TOKEN:
             spread = transposed.new_zeros(shape[0], bank.row_size)
             self._sum_by_token(route, spread, None, winners)
-        return products.row_products(spread, transposed, self._tf32), True
+        return library.row_products(spread, transposed, self._tf32), True
 
     def _sum_by_token(
         self, route: str, spread: Tensor, bias_sums: Tensor | None, winners: Winners
@@ -181,7 +181,7 @@ class Backward:
             programs = cdiv(texts, _SPREAD_TEXTS) * cdiv(bank.row_size, _SPREAD_PLACES)
             part = (first_text, _SPREAD_TEXTS, first, count)
             self._spread[routes.BY_POSITION](programs, spread, None, *winners, *part)
-            parts.append(products.row_products(spread, transposed, self._tf32))
+            parts.append(library.row_products(spread, transposed, self._tf32))
         parts = parts or [transposed.new_empty(0, bank.dim)]
         values = parts[0] if len(parts) == 1 else torch.cat(parts)
         if not self._into_table:

@@ -95,8 +95,14 @@ def gather_filter_grads(
     pair_features = pick(group, BANK.feature_starts) + pair_filters
     pair_texts = tl.where(pair_filters < pick(group, BANK.counts), pairs // BANK.block, batch)
 
+    if transposed is not None:
+        _transpose(transposed, weights, BANK, COLUMNS)
+    if scattered is not None:
+        own = _own_weights(weights, BANK, COLUMNS)[None, :, :]
+        copies = tl.reshape(tl.broadcast_to(own, (TEXTS, BANK.block, COLUMNS)), (PAIRS, COLUMNS))
+
     trained = pick(group, TRAINED)
-    if (trained > 0) | (tap + first_column == 0):
+    if scattered is not None or (trained > 0) | (tap + first_column == 0):
         # A thread holds every 32nd pair. Those of one filter it sums at once, to save registers.
         KEPT: tl.constexpr = max(BANK.block, 32)
         totals = tl.full((KEPT, COLUMNS), 0.0, tl.float32)
@@ -105,15 +111,20 @@ def gather_filter_grads(
             grad, windows, pair_texts, pair_features, pair_texts < batch, BANK
         )
         for start in range(0, batch, TEXTS):
-            texts = start + pair_texts
-            live = (flowing != 0) & (pair_filters < trained)
-            found = source_rows(ids, texts, winners + shift, live, length, rows)
+            texts, positions = start + pair_texts, winners + shift
+            found = source_rows(ids, texts, positions, flowing != 0, length, rows)
             # Windows, ids and rows are three loads in a chain; the first is made a step early.
-            texts += TEXTS
+            later = texts + TEXTS
             upcoming, winners = read_winners(
-                grad, windows, texts, pair_features, texts < batch, BANK
+                grad, windows, later, pair_features, later < batch, BANK
             )
-            x = load_rows(table, static_table, found[:, None], columns[None, :], BANK.dim)
+            read = tl.where(pair_filters < trained, found, -1)
+            x = load_rows(table, static_table, read[:, None], columns[None, :], BANK.dim)
+            if scattered is not None:
+                target = target_rows(found, texts, positions, length, padding_idx, BY_TOKEN)
+                place = scattered + target.to(tl.int64)[:, None] * BANK.dim + columns[None, :]
+                wanted = (target >= 0)[:, None] & (columns < BANK.dim)[None, :]
+                tl.atomic_add(place, flowing[:, None] * copies, wanted, sem="relaxed")
             products = flowing[:, None] * x.to(tl.float32)
             totals += tl.sum(tl.reshape(products, (PAIRS // KEPT, KEPT, COLUMNS)), 0)
             bias_totals += flowing
@@ -121,23 +132,6 @@ def gather_filter_grads(
         sums = tl.sum(tl.reshape(totals, (KEPT // BANK.block, BANK.block, COLUMNS)), 0)
         bias_sums = tl.sum(tl.reshape(bias_totals, (TEXTS, BANK.block)), 0)
         _store_grads(weight_grads, bias_grad, sums, bias_sums, BANK, TRAINED, COLUMNS)
-
-    if transposed is not None:
-        _transpose(transposed, weights, BANK, COLUMNS)
-    if scattered is not None:
-        own = _own_weights(weights, BANK, COLUMNS)[None, :, :]
-        copies = tl.reshape(tl.broadcast_to(own, (TEXTS, BANK.block, COLUMNS)), (PAIRS, COLUMNS))
-        for start in range(0, batch, TEXTS):
-            texts = start + pair_texts
-            flowing, winners = read_winners(
-                grad, windows, texts, pair_features, texts < batch, BANK
-            )
-            positions = winners + shift
-            found = source_rows(ids, texts, positions, flowing != 0, length, rows)
-            target = target_rows(found, texts, positions, length, padding_idx, BY_TOKEN)
-            place = scattered + target.to(tl.int64)[:, None] * BANK.dim + columns[None, :]
-            wanted = (target >= 0)[:, None] & (columns < BANK.dim)[None, :]
-            tl.atomic_add(place, flowing[:, None] * copies, wanted, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["bias_sums"])

@@ -9,10 +9,11 @@ from functools import lru_cache
 from typing import NamedTuple
 
 DIRECT = "direct"  # forward: multiply the rows of each window
+DISTINCT = "distinct"  # forward: project each token of the batch once, if they prove to be few
 SCATTER = "scatter"  # backward: add each winner's weights to the rows that it read
 BY_POSITION = "by position"  # backward: one product, with a row for each position
 BY_TOKEN = "by token"  # backward: one product, with a row for each token of the table
-PROJECTED = "projected"  # both ways: every product has a row for each token
+PROJECTED = "projected"  # backward: both gradients are products with a row for each token
 ONE_HOT = "one-hot"  # the character net's first layer, as a convolution of one-hot vectors
 GATHERED = "gathered"  # that layer as a sum of one column of weights for each tap
 
@@ -21,6 +22,9 @@ SCRATCH_BYTES = 256 << 20  # the most that a route may hold in rows of projectio
 _MEMORY = 300  # moving one float32 to or from memory
 _CACHED = 128  # loading one from the L2 cache
 _ATOMIC = 192  # adding to one atomically
+_KEY = 50  # taking the maximum over one score of a product
+_DISTINCT_SHARE = 0.25  # of a batch's positions, whose tokens are new: typical of real text
+_POOLING_TEXTS = 16  # summing the windows of fewer texts than this takes no less time
 _LAUNCH = 2.5e9  # ten microseconds of the host, which everyday batches wait for
 _LIBRARY_CALL = 3 * _LAUNCH
 
@@ -45,15 +49,28 @@ class Work(NamedTuple):
         """The price of a float32 product with a row for each token."""
         return tokens * (self.dim * multiply_add(4, self.tf32) + _MEMORY)
 
+    def _row_prices(self) -> tuple[float, float, float]:
+        """Multiplying a position's row; projecting and storing a token's; summing a position's."""
+        product, share = self.dim * multiply_add(self.itemsize, self.tf32), self.itemsize / 4
+        return product + _KEY, product + share * _MEMORY / 2, share * _CACHED
+
+    def rows_worth_projecting(self, batch: int, length: int, tokens: int) -> int:
+        """With more distinct tokens than this, a batch is better multiplied window by window."""
+        direct, projected, summed = self._row_prices()
+        even = int(batch * length * max(direct - summed, 0) / projected)
+        return min(even, tokens, SCRATCH_BYTES // (self.taps * self.itemsize))
+
     def forward(self, batch: int, length: int, tokens: int) -> dict[str, float]:
         """`tokens` is the table's rows, or 0 for a float input."""
-        dim, taps, itemsize, tf32 = self
+        direct, projected, summed = self._row_prices()
         positions = batch * length
-        # A tile of 128 by 128 loads one element for every 64 multiply-adds.
-        prices = {DIRECT: positions * dim * (multiply_add(itemsize, tf32) + _CACHED / 64)}
-        if self._can_project(tokens):
-            product = self._table_product(tokens)
-            prices[PROJECTED] = product + positions * _CACHED + _LIBRARY_CALL / taps
+        prices = {DIRECT: positions * direct}
+        if tokens:
+            distinct = min(positions * _DISTINCT_SHARE, tokens)
+            # One program sums all the windows of a text, so a few long texts leave the GPU idle.
+            busy = max(batch, _POOLING_TEXTS) * length
+            clearing = (tokens * _MEMORY + _LAUNCH / 4) / self.taps
+            prices[DISTINCT] = distinct * projected + busy * summed + clearing
         return prices
 
     def backward(

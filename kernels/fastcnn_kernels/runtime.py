@@ -73,6 +73,12 @@ def product_kernel(function: Any, tile: Any, **constants: Any) -> Kernel:
     return Kernel(function, TILE=tile, **constants, **options)
 
 
+def pool_kernel(function: Any, pool: Any, **constants: Any) -> Kernel:
+    """A sum of projections, with its tile's warps."""
+    limit = register_limit(on_hopper=None)
+    return Kernel(function, POOL=pool, **constants, num_warps=pool.warps, maxnreg=limit)
+
+
 def register_limit(on_hopper: int | None) -> int | None:
     """Elsewhere kernels need more than 128, and left to itself ptxas spills to stay at that."""
     return on_hopper if is_hopper() else 255

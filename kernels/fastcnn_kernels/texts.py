@@ -54,22 +54,11 @@ def check_lengths(lengths: tl.tensor, at: tl.tensor, batch: tl.tensor) -> None:
 
 
 @triton.jit
-def last_windows(
-    lengths: tl.tensor, texts: tl.tensor, length: tl.tensor, reach: tl.tensor
-) -> tl.tensor:
-    used = length
-    if lengths is not None:
-        used = tl.minimum(tl.maximum(tl.load(lengths + texts), 0), length).to(tl.int32)
-    return tl.maximum(used + reach, 0)
-
-
-@triton.jit
-def segment_places(segments: tl.tensor, batch: tl.tensor, SEGMENT: tl.constexpr) -> tl.tuple:
-    """Each segment's text and first position.
-
-    All texts' first segments come first, then their second ones, so that padding fills whole tiles.
-    """
-    return segments % batch, segments // batch * SEGMENT
+def used_length(lengths: tl.tensor, texts: tl.tensor, length: tl.tensor) -> tl.tensor:
+    if lengths is None:
+        return length
+    else:
+        return tl.minimum(tl.maximum(tl.load(lengths + texts), 0), length).to(tl.int32)
 
 
 @triton.jit

@@ -1,60 +1,72 @@
 """Tile shapes. They follow the model and the precision, never the batch or the length.
 
-No GPU has timed them. They are the largest that fit 99 KB of shared memory, which every card since
-Ampere has, and half of an H100 multiprocessor's registers. Rows whose bytes are no multiple of 8
-need more addresses, and spill a few.
+No GPU has timed them. They fit 99 KB of shared memory, which every card since Ampere has, and half
+of an H100 multiprocessor's registers.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-import triton
 import triton.language as tl
-from torch.torch_version import TorchVersion
 
-from fastcnn_kernels.runtime import INTERPRETED, cdiv, is_hopper
+from fastcnn_kernels.runtime import INTERPRETED, cdiv
 
 _DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
-
-# Before 3.9, Triton's Hopper code may overwrite an operand's registers while the tensor cores
-# still read them (triton-lang/triton issues 9433 and 11781).
-HAS_HOPPER_RACE = TorchVersion(triton.__version__) < "3.9"
+# Eight programs for each of an H100's multiprocessors. It is prime, so that a program that takes
+# several tiles gets those of every filter width in turn.
+_FULL_GRID = 1061
 
 
 @dataclass(frozen=True, eq=False)
 class Tile:
-    """A matrix product's tile: `segments` runs of `segment` positions, by filters, by columns."""
+    """One step of a matrix product: [rows x columns] by [columns x filters]."""
 
-    segments: int
-    segment: int
+    rows: int
     filters: int
     columns: int
+    padded_dim: int  # whole steps of columns
     warps: int
     stages: int
+    programs: int  # at most; each takes several tiles if there are more
     dtype: object  # of the operands
     tf32: bool
-    waits: bool  # for each step's product to end before the next begins
 
 
-def score_tile(
-    filters: int, stored: torch.dtype, tables: int, dtype: torch.dtype, tf32: bool
-) -> Tile:
-    """For at most `filters` per width, and rows summed from so many tables of the `stored` type."""
+def product_tile(shapes: Sequence[torch.Size], dim: int, dtype: torch.dtype, tf32: bool) -> Tile:
     tf32 = tf32 and dtype == torch.float32
-    tensor_cores = tf32 or dtype != torch.float32
-    if not tensor_cores:
-        segments, block, columns, warps, stages = 4, 64, 16, 4, 3
-    elif tables > 1:
-        segments, block, columns, warps, stages = 8, 64, 16, 8, 4
+    if tf32 or dtype != torch.float32:
+        filters = _filters_per_tile(shapes)
+        rows, columns, warps, stages = 128, 128 // dtype.itemsize, 8, 3
+        # Take narrower steps where the last would be mostly padding.
+        if -dim % columns >= columns // 2:
+            columns, stages = columns // 2, 5
     else:
-        block = 128 if filters > 64 else 64
-        segments, columns, warps, stages = 8, 64 // stored.itemsize, 8, 5
-    # Rows that need no rounding or adding stay in shared memory, where the race cannot happen.
-    in_registers = tf32 or tables > 1 or stored != dtype
-    waits = HAS_HOPPER_RACE and tensor_cores and in_registers and is_hopper()
-    # 16 positions are one warp's rows of a tensor-core product, and a fine grain for padding.
-    return Tile(segments, 16, block, columns, warps, stages, _DTYPES[dtype], tf32, waits)
+        rows, filters, columns, warps, stages = 64, 64, 16, 4, 3
+    padded_dim = cdiv(dim, columns) * columns
+    return Tile(rows, filters, columns, padded_dim, warps, stages, _FULL_GRID, _DTYPES[dtype], tf32)
+
+
+@dataclass(frozen=True, eq=False)
+class PoolTile:
+    """One step of summing projections."""
+
+    windows: int
+    filters: int
+    warps: int
+
+
+def pool_tile(shapes: Sequence[torch.Size]) -> PoolTile:
+    return PoolTile(16, _filters_per_tile(shapes), 4)
+
+
+def _filters_per_tile(shapes: Sequence[torch.Size]) -> int:
+    return 128 if max(shape[0] for shape in shapes) > 64 else 64
+
+
+def pieces(programs: int, length: int, pool: PoolTile) -> int:
+    """Into how many pieces to cut each text, so that a few long ones still fill the GPU."""
+    return max(min(_FULL_GRID // max(programs, 1), length // (2 * pool.windows), 32), 1)
 
 
 # A program of the weights' gradient has this many (text, filter) pairs in flight, and 32 columns,

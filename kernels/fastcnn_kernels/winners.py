@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from fastcnn_kernels.arithmetic import narrow
-from fastcnn_kernels.bank import group_of, pick
+from fastcnn_kernels.bank import find_place, pick
 from fastcnn_kernels.texts import source_rows
 
 # Arguments that differ from call to call, and that no kernel is compiled for.
@@ -75,9 +75,8 @@ def spread_winners(
     """
     BLOCKS: tl.constexpr = (BANK.row_size + PLACES - 1) // PLACES
     places = tl.program_id(0) % BLOCKS * PLACES + tl.arange(0, PLACES)
-    group = group_of(places, BANK.row_starts)
-    within, pitch = places - pick(group, BANK.row_starts), pick(group, BANK.pitches)
-    shift, filters = within // pitch - pick(group, BANK.lefts), within % pitch
+    group, tap, filters = find_place(places, BANK)
+    shift = tap - pick(group, BANK.lefts)
     real = (places < BANK.row_size) & (filters < pick(group, BANK.counts))
     features = pick(group, BANK.feature_starts) + filters
 

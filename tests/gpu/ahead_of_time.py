@@ -50,9 +50,10 @@ def conv_pool(
     source="ids",
     conv1d=False,
     masked=False,
+    forward=routes.DIRECT,
     route=routes.SCATTER,
-    backward=True,
 ):
+    """`route` is the backward pass's, or None to leave that out."""
     dim, widths, filters = model
     shapes = [(filters, dim, k) if conv1d else (filters, 1, k, dim) for k in widths]
     weights = [empty(*shape, dtype=stored) for shape in shapes]
@@ -62,11 +63,11 @@ def conv_pool(
     inputs = ConvInputs(ids, table, table if source == "two tables" else None, weights, padding)
     lengths = sliced(scale[0]) if masked else None
     with (
-        taking(route, routes.DIRECT, routes.BY_POSITION),
+        taking(route, forward, routes.BY_POSITION),
         mock.patch.object(routes, "SCRATCH_BYTES", 1 << 40),
     ):
         outputs = backend.conv_pool_forward(inputs, biases, lengths, computed)
-        if backward:
+        if route:
             wanted = Wanted("dense", -1, (True,) * len(widths), True)
             backend.conv_pool_backward(inputs, *outputs, wanted)
 
@@ -113,13 +114,19 @@ def off_by_one(shape, dtype):
 CASES = {
     "adam": partial(adam, 300),
     "tf32": partial(conv_pool, BIG, FLOAT, FLOAT),
-    "by-token": partial(conv_pool, SMALL, FLOAT, FLOAT, route=routes.BY_TOKEN),
-    "projected": partial(conv_pool, BIG, FLOAT, FLOAT, route=routes.PROJECTED),
+    "by-token": partial(
+        conv_pool, SMALL, FLOAT, FLOAT, forward=routes.DISTINCT, route=routes.BY_TOKEN
+    ),
+    "projected": partial(
+        conv_pool, BIG, FLOAT, FLOAT, forward=routes.DISTINCT, route=routes.PROJECTED
+    ),
     "exact-float32": exact_float32,
     "autocast": partial(
         conv_pool, SMALL, FLOAT, BFLOAT, conv1d=True, masked=True, route=routes.BY_POSITION
     ),
-    "bfloat16": partial(conv_pool, BIG, BFLOAT, BFLOAT, route=routes.BY_POSITION),
+    "bfloat16": partial(
+        conv_pool, BIG, BFLOAT, BFLOAT, forward=routes.DISTINCT, route=routes.BY_POSITION
+    ),
     "float16-floats": partial(conv_pool, (96, (1, 3), 64), HALF, HALF, source="floats"),
     "two-tables": partial(conv_pool, SMALL, FLOAT, FLOAT, source="two tables"),
     "misaligned": misaligned,

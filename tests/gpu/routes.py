@@ -7,6 +7,7 @@ from fastcnn_kernels import routes
 
 from fastcnn.backends.support import gpu
 
+FORWARD = (routes.DIRECT, routes.DISTINCT)
 ALL = (routes.SCATTER, routes.BY_POSITION, routes.BY_TOKEN, routes.PROJECTED)
 
 

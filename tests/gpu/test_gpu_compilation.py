@@ -9,9 +9,6 @@ import sys
 from pathlib import Path
 
 import pytest
-from torch.torch_version import TorchVersion
-
-from tests.gpu import hopper_race
 
 ROOT = Path(__file__).parents[2]
 NVCC = runpy.run_path(str(ROOT / "csrc" / "cuda" / "nvcc.py"))
@@ -19,9 +16,9 @@ SMALLEST_SHARED_MEMORY = 99 << 10  # of any card since Ampere
 VECTORISED = {"lrn-last": ["_forward", "_backward"], "lrn-pool": ["_forward", "_backward"]}
 VECTORISED |= {
     "tf32": ["gather_filter_grads"],
-    "projected": ["_score_projected"],
-    "frozen": ["_pool"],
-    "frozen-in-part": ["_pool"],
+    "projected": ["_pool"],
+    "frozen": ["_pool_pieces"],
+    "frozen-in-part": ["_pool_pieces"],
 }
 
 
@@ -54,7 +51,7 @@ def test_triton_kernels(capability):
             assert kernel["tensor_cores"] == [], kernel
         if kernel["kernel"] == "_classify" or (kernel["case"], kernel["kernel"]) == (
             "tf32",
-            "_prepare",
+            "_stage",
         ):
             assert kernel["asserts"], kernel
         if kernel["kernel"] in VECTORISED.get(kernel["case"], []):
@@ -72,22 +69,15 @@ def older_triton(version):
 @pytest.mark.parametrize("version", ["3.6", "3.8", "installed"])
 def test_no_product_has_the_hopper_race(version):
     folder = None if version == "installed" else older_triton(version)
-    kernels = compile_in_new_process("hopper_race", triton_folder=folder)
+    widths = (16, 32, 150, 768)
+    *kernels, control = compile_in_new_process("hopper_race", *widths, triton_folder=folder)
     assert {(k["kernel"], k["width"]) for k in kernels} == {
-        (name, width) for name in ("_score", "_project") for width in hopper_race.WIDTHS
+        (name, width) for name in ("_multiply", "_project") for width in widths
     }
     for kernel in kernels:
         assert folder is None or kernel["triton"].startswith(version), kernel
-        assert kernel["products"] and not kernel["races"], kernel
-    # Only the releases that have the race wait, and only in some kernels.
-    affected = TorchVersion(kernels[0]["triton"]) < "3.9"
-    assert {kernel["waits"] for kernel in kernels} == {False, affected}
-
-
-def test_the_hopper_race_is_found_without_the_remedy():
-    folder = older_triton("3.8")
-    kernels = compile_in_new_process("hopper_race", "--unguarded", 32, triton_folder=folder)
-    assert {kernel["kernel"] for kernel in kernels if kernel["races"]} == {"_score", "_project"}
+        assert kernel["products"] and not kernel["in_registers"], kernel
+    assert control["in_registers"], control
 
 
 @pytest.mark.parametrize("capability", [75, 80, 90])

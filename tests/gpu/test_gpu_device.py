@@ -15,7 +15,7 @@ from fastcnn import backends, functional, reference
 from fastcnn.backends import guarded
 from fastcnn.cli import main
 from tests.gpu.graphs import capture
-from tests.gpu.routes import ALL, taking
+from tests.gpu.routes import ALL, FORWARD, taking
 from tests.ops.harness import assert_identical, make_case
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -48,7 +48,7 @@ def test_full_size_is_exact_every_time(gpu_target, shape, precision):
             assert_identical(case.run(functional, "cuda"), expected)  # sums stay below 2,048
 
 
-@pytest.mark.parametrize("route", ALL)
+@pytest.mark.parametrize("route", [*FORWARD, *ALL])
 def test_each_route_is_exact_at_full_size(triton_target, route):
     case = make_case(*FULL_SIZE["titles"], padding_idx=0)
     case.ids[::2, 9:] = 0

@@ -37,7 +37,28 @@ def assert_exact_on(route, case, target, dtype=None):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_small_integers_are_exact(triton_target, route, shape):
     taken = assert_exact_on(route, make_case(**SHAPES[shape]), triton_target)
-    assert taken == [route if route == routes.PROJECTED else routes.DIRECT, route]
+    assert taken[-1] == route
+
+
+@pytest.fixture(params=["direct", "few tokens", "many tokens"])
+def forward_route(request, triton_target, monkeypatch):
+    """Each way through the forward pass. On the distinct route, the kernels choose between two."""
+    capacity = 1000 if request.param == "few tokens" else 0
+    monkeypatch.setattr(routes.Work, "rows_worth_projecting", lambda *_: capacity)
+    return routes.DIRECT if request.param == "direct" else routes.DISTINCT
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_small_integers_are_exact_forward(triton_target, forward_route, shape):
+    taken = assert_exact_on(forward_route, make_case(**SHAPES[shape]), triton_target)
+    assert taken[0] == forward_route
+
+
+@pytest.mark.parametrize("padding", [0, 2])
+def test_a_final_run_of_one_id_is_skipped_without_loss(triton_target, forward_route, padding):
+    case = make_case(4, 300, padding=padding, lengths=torch.tensor([300, 200, 131, 5]))
+    case.ids[0, 20:], case.ids[1], case.ids[2, 3:131] = 0, 3, 1
+    assert_exact_on(forward_route, case, triton_target)
 
 
 @each_route
@@ -92,7 +113,7 @@ def test_projected_route_with_a_frozen_tensor(triton_target, frozen):
         leaf.requires_grad_()
     with taking(routes.PROJECTED) as taken:
         case.forward(functional).backward(case.grad)
-    assert taken == [routes.PROJECTED] * 2
+    assert taken[-1] == routes.PROJECTED
     for name, leaf in leaves.items():
         assert_identical(leaf.grad.cpu().double(), expected[name])
 
@@ -135,13 +156,14 @@ def test_small_models_spread_over_all_multiprocessors(monkeypatch):
 @pytest.mark.parametrize(
     ("batch", "length", "tokens", "ordered", "expected"),
     [
-        (2048, 32, 4762, False, (routes.PROJECTED, routes.PROJECTED)),
-        (2048, 32, 4762, True, (routes.PROJECTED, routes.PROJECTED)),
-        (2048, 32, 100_000, False, (routes.DIRECT, routes.BY_POSITION)),
-        (32, 256, 100_000, False, (routes.DIRECT, routes.SCATTER)),
-        (32, 256, 100_000, True, (routes.DIRECT, routes.BY_POSITION)),
-        (128, 32, 4762, True, (routes.DIRECT, routes.BY_TOKEN)),
-        (10**6, 32, 100_000, False, (routes.DIRECT, routes.BY_POSITION)),  # no room for the table
+        (2048, 32, 4762, False, (routes.DISTINCT, routes.PROJECTED)),
+        (2048, 32, 4762, True, (routes.DISTINCT, routes.PROJECTED)),
+        (2048, 32, 100_000, False, (routes.DISTINCT, routes.BY_POSITION)),
+        (32, 256, 100_000, False, (routes.DISTINCT, routes.SCATTER)),
+        (1, 32, 100_000, False, (routes.DIRECT, routes.SCATTER)),
+        (32, 256, 100_000, True, (routes.DISTINCT, routes.BY_POSITION)),
+        (128, 32, 4762, True, (routes.DISTINCT, routes.BY_TOKEN)),
+        (10**6, 32, 100_000, False, (routes.DISTINCT, routes.BY_POSITION)),  # too large a table
     ],
 )
 def test_counted_work_chooses_the_route(batch, length, tokens, ordered, expected):

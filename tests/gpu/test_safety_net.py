@@ -47,7 +47,8 @@ def plant(monkeypatch, name, fault):
             raise RuntimeError("at 12:4:\n    a listing\nPassManager::run failed")
         launch(kernel, programs, *arguments)
         if kernel.function.__name__ == name:
-            (arguments[0][0] if type(arguments[0]) is tuple else arguments[0]).add_(1)
+            output = arguments[0][0] if type(arguments[0]) is tuple else arguments[0]
+            output.add_(1 << 56 if name == "_multiply" else 1)  # a key's score is its high half
 
     monkeypatch.setattr(runtime.Kernel, "__call__", faulty)
 
@@ -83,8 +84,9 @@ def adam():
 
 
 USES = {
-    "_finish": lambda: conv_pool(routes.SCATTER),
-    "_score_projected": lambda: conv_pool(routes.PROJECTED),
+    "_stage": lambda: conv_pool(routes.DIRECT),
+    "_multiply": lambda: conv_pool(routes.DISTINCT),
+    "_pool": lambda: conv_pool(routes.DISTINCT),
     "gather_filter_grads": lambda: conv_pool(routes.SCATTER),
     "spread_winners": lambda: conv_pool(routes.BY_TOKEN),
     "unpack_filter_grads": lambda: conv_pool(routes.PROJECTED),
@@ -112,14 +114,19 @@ def test_a_faulty_kernel_ends_in_right_results_and_one_warning(monkeypatch, kern
 def test_sound_kernels_pass_once_and_leave_the_random_state_alone(monkeypatch):
     compared, compare = [], self_check._compare
     monkeypatch.setattr(self_check, "_compare", lambda *a: compared.append(a[0]) or compare(*a))
-    uses = [*(lambda route=route: conv_pool(route) for route in ALL), lrn, frozen, adam]
+    uses = [
+        *(lambda route=route: conv_pool(route) for route in (*ALL, routes.DISTINCT)),
+        lrn,
+        frozen,
+        adam,
+    ]
     states = []
     for _ in range(2):
         torch.manual_seed(0)
         for use in uses:
             use()
         states.append(torch.get_rng_state())
-        assert len(compared) == 2 + 4 + 2 + 1 + 1  # routes forward and backward, LRN, and the rest
+        assert len(compared) == 4 + 4 + 2 + 1 + 1  # routes forward and backward, LRN, and the rest
     assert torch.equal(*states)
     assert not guarded.dropped
 
@@ -149,13 +156,13 @@ def test_the_check_has_the_users_alignment(monkeypatch):
     seen, launch = [], runtime.Kernel.__call__
 
     def noting(kernel, programs, *arguments):
-        if kernel.function.__name__ == "_score":
-            seen.append(arguments[2].data_ptr() % 16)
+        if kernel.function.__name__ == "_stage":
+            seen.append(arguments[4].data_ptr() % 16)
         launch(kernel, programs, *arguments)
 
     monkeypatch.setattr(runtime.Kernel, "__call__", noting)
     case.forward(functional)
-    assert seen == [4, 4]
+    assert seen == [4, 4, 4]
 
 
 def test_with_both_backends_faulty_pytorchs_operators_finish_the_step(monkeypatch):
@@ -191,7 +198,7 @@ def test_a_frozen_model_is_checked_again_in_another_process(monkeypatch):
 
 
 def test_a_backend_asked_for_by_name_raises(monkeypatch):
-    plant(monkeypatch, "_finish", "wrong")
+    plant(monkeypatch, "_pool", "wrong")
     for _ in range(2):
         with fastcnn.use_backend("triton"), pytest.raises(RuntimeError, match="differs from"):
             conv_pool(routes.SCATTER)
@@ -229,7 +236,7 @@ def test_a_library_short_of_memory_costs_only_that_call(monkeypatch):
     def no_handle(*_):
         raise RuntimeError("cuDNN error: CUDNN_STATUS_ALLOC_FAILED")
 
-    monkeypatch.setattr("fastcnn_kernels.products.row_products", no_handle)
+    monkeypatch.setattr("fastcnn_kernels.library.row_products", no_handle)
     with pytest.warns(RuntimeWarning, match="ALLOC_FAILED"):
         conv_pool(routes.BY_TOKEN)
     assert not guarded.dropped

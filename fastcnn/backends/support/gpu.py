@@ -184,7 +184,7 @@ def _forward(
 ) -> tuple[Tensor, Tensor]:
     features = inputs.table.new_empty(inputs.sizes()[0], launcher.features, dtype=dtype)
     windows = torch.empty_like(features, dtype=torch.int32)
-    launcher(route, features, windows, inputs, biases, lengths)
+    launcher(route, features, windows, inputs, biases, lengths, True)
     return features, windows
 
 

@@ -29,6 +29,7 @@ class ForwardLauncher(Protocol):
         inputs: ConvInputs,
         biases: Sequence[Tensor],
         lengths: Tensor | None,
+        relu: bool,
     ) -> None:
         """Fill `features` and `windows`."""
 

@@ -43,29 +43,30 @@ class _Sample:
     def values(self, *shape: int) -> Tensor:
         return self.integers(-1, 1, *shape).double()
 
-    def thinned(self, rows: int, columns: int) -> Tensor:
-        """With so few non-zeros in a row that no sum over them needs rounding."""
+    def thinned(self, rows: int, columns: int, summed: int = 1) -> Tensor:
+        """With so few non-zeros in a row that no sum over `summed` rows needs rounding."""
         row, column = (torch.arange(count, device="cpu") for count in (rows, columns))
-        kept = (row[:, None] + column) % -(-columns // _EXACT_UP_TO) == 0
+        kept = (row[:, None] + column) % -(-columns * summed // _EXACT_UP_TO) == 0
         return self.values(rows, columns) * kept
 
-    def ids(self) -> Tensor:
+    def ids(self, tokens: int = TOKENS) -> Tensor:
         """Some texts end in a run of id 0, which is the padding."""
-        ids = self.integers(1, TOKENS - 1, BATCH, LENGTH)
+        ids = self.integers(1, tokens - 1, BATCH, LENGTH)
         ids[::3, LENGTH // 3 :] = 0
         return ids
 
     def lengths(self) -> Tensor:
         return self.integers(0, LENGTH, BATCH)
 
-    def inputs(self, real: ConvInputs) -> ConvInputs:
+    def inputs(self, real: ConvInputs, tokens: int = TOKENS) -> ConvInputs:
         dim = real.table.shape[-1]
-        shape = (BATCH, LENGTH, dim) if real.ids is None else (TOKENS, dim)
+        shape = (BATCH, LENGTH, dim) if real.ids is None else (tokens, dim)
+        rows = shape[0] * LENGTH if real.ids is None else tokens
         return ConvInputs(
-            table=self.values(*shape),
-            static_table=None if real.static_table is None else self.values(*shape),
+            table=self.thinned(rows, dim, 2).view(shape),
+            static_table=None if real.static_table is None else self.thinned(rows, dim, 2),
             weights=[self.values(*weight.shape) for weight in real.weights],
-            ids=None if real.ids is None else self.ids(),
+            ids=None if real.ids is None else self.ids(tokens),
             padding=real.padding,
         )
 
@@ -124,15 +125,18 @@ def forward(
     biases: Sequence[Tensor],
     lengths: Tensor | None,
 ) -> None:
+    # Kernels may work in one way on a batch of few tokens, and in another on one of many.
+    counts = [TOKENS] if inputs.ids is None else [BATCH, 4 * BATCH * LENGTH]
     with _checking(inputs.table) as sample:
-        drawn = (
-            sample.inputs(inputs),
-            [sample.values(*bias.shape) for bias in biases],
-            None if lengths is None else sample.lengths(),
-        )
-        actual = run(*_placed(drawn, (inputs, biases, lengths)))
-        expected = plain.conv_pool_forward(*drawn, torch.float64)
-        _compare("its TextCNN forward pass", actual, expected)
+        for tokens in counts:
+            drawn = (
+                sample.inputs(inputs, tokens),
+                [sample.values(*bias.shape) for bias in biases],
+                None if lengths is None else sample.lengths(),
+            )
+            actual = run(*_placed(drawn, (inputs, biases, lengths)))
+            expected = plain.conv_pool_forward(*drawn, torch.float64)
+            _compare("its TextCNN forward pass", actual, expected)
 
 
 def backward(
