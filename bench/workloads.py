@@ -13,10 +13,18 @@ import torch
 from torch import Tensor
 
 import fastcnn
+from fastcnn.datafiles.dataset import read_training_file
 
 DATA = Path(os.environ["FASTCNN_DATA"]) if os.environ.get("FASTCNN_DATA") else None
 SOURCE = "real text" if DATA else "Zipf ids (FASTCNN_DATA is not set)"
 CLASSES = 10
+TITLES = "thucnews_titles"
+FILES = {
+    TITLES: ("train.txt", "test.txt"),
+    "cnews": ("train.txt", "test.txt"),
+    "ag_news": ("train_large.csv", "test.csv"),
+    "dbpedia_sample": ("train.csv", "test.csv"),
+}
 _CACHE = Path(__file__).parent.parent / ".benchmarks"
 
 
@@ -54,6 +62,21 @@ REAL = [
 WORST_CASE = Workload("worst-case", 100_000, 300, (2, 3, 4), 256, 32, 256, None)
 
 
+def encoder_head() -> fastcnn.TextCNN:
+    """Convolutions over the vectors of a BERT-sized encoder."""
+    torch.manual_seed(0)
+    return fastcnn.TextCNN(None, 768, CLASSES, (2, 3, 4), 256)
+
+
+def encoder_batches() -> list[tuple[Tensor, Tensor]]:
+    """(random vectors [32, 128, 768] that need a gradient, labels)."""
+    torch.manual_seed(0)
+    return [
+        (torch.randn(32, 128, 768, requires_grad=True), torch.randint(CLASSES, (32,)))
+        for _ in range(4)
+    ]
+
+
 def character_batches(full: bool, batch: int = 128) -> list[tuple[Tensor, Tensor]]:
     """(ids [batch, 1014], labels of 4 classes): AG News, or random text at every position."""
     random = np.random.default_rng(0)
@@ -66,6 +89,19 @@ def character_batches(full: bool, batch: int = 128) -> list[tuple[Tensor, Tensor
     elif not full:
         ids *= np.arange(1014) < random.normal(0.23 * 1014, 60, (len(ids), 1))
     return _split(torch.from_numpy(ids).long(), batch, 4)
+
+
+@cache
+def examples(name: str, split: str) -> tuple[list[str], list[str]]:
+    """Texts and labels. Without the data, Zipf characters with the titles' lengths."""
+    if DATA:
+        rows, _ = read_training_file(DATA / name / FILES[name][split == "test"])
+        return [row.text for row in rows], [row.label for row in rows]
+    count = 87_408 if split == "train" else 10_000
+    random = np.random.default_rng(len(split))
+    weights = 1 / (np.arange(4760) + 10)
+    codes = 0x4E00 + random.choice(4760, (count, 19), p=weights / weights.sum())
+    return ["".join(map(chr, row)) for row in codes], [str(row[0] % 10) for row in codes]
 
 
 def zipf_ids(
