@@ -1,50 +1,70 @@
-"""Dropout with PyTorch's own mask, drawn three times faster on the CPU.
+"""Dropout with PyTorch's own mask, drawn faster on the CPU.
 
-`bernoulli_` branches on every draw, which costs a tenth of a fused training step. The same draws,
-taken as integers and compared afterwards, give the same mask and leave the same generator state.
+`bernoulli_` takes its random numbers one at a time, which costs a tenth of a fused training step.
+csrc/core/dropout.h makes the same numbers in vectors, and leaves the same generator state.
 """
 
-import math
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fastcnn import backends
 from fastcnn.modules.layers import call_obstacle
 from fastcnn.ops.registry import is_traced
 
 _FEWEST = 4096  # below this, the extra calls cost more than they save
-_MANTISSA = 2**53
+_TYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 
 def drop_out(x: Tensor, layer: Any) -> Tensor:
     """`layer(x)`."""
     if call_obstacle(layer, nn.Dropout):
         return layer(x)
-    if not layer.training:
-        return x
+    return dropout(x, layer.p) if layer.training else x
+
+
+def dropout(x: Tensor, p: float) -> Tensor:
+    """`torch.dropout(x, p, True)`."""
     if (
         not is_traced(x)
         and x.is_cpu
-        and not torch.jit.is_tracing()
+        and x.dtype in _TYPES
+        and x.layout == torch.strided
+        and backends.takes("cpu")
+        and backends.choose("cpu", x.dtype) == "cpu"
         and x.numel() >= _FEWEST
-        and x.is_contiguous()
-        and 0 < layer.p < 1
+        and 0 < p < 1
         and _draws_match()
     ):
-        return x * _mask(x.shape, 1 - layer.p).to(x.dtype).div_(1 - layer.p)
-    return torch.dropout(x, layer.p, True)
+        mask = torch.empty_like(x)
+        if _draw(mask, 1 - p, torch.default_generator):
+            return x * mask
+    return torch.dropout(x, p, True)
 
 
-def _mask(shape: tuple[int, ...], keep: float, generator: torch.Generator | None = None) -> Tensor:
-    draws = torch.empty(shape, dtype=torch.int64, device="cpu").random_(generator=generator)
-    return draws.bitwise_and_(_MANTISSA - 1).lt_(math.ceil(keep * _MANTISSA))
+def _draw(mask: Tensor, keep: float, generator: torch.Generator) -> bool:
+    """False, with the generator left alone, if another thread drew from it meanwhile."""
+    before = generator.get_state()
+    after = before.clone()
+    torch.ops.fastcnn_cpu.draw_dropout_mask.default(after, keep, _scale(keep, mask.dtype), mask)
+    if not torch.equal(generator.get_state(), before):
+        return False
+    generator.set_state(after)
+    return True
+
+
+@lru_cache(maxsize=64)
+def _scale(keep: float, dtype: torch.dtype) -> Tensor:
+    return torch.ones(1, dtype=dtype, device="cpu").div_(keep)  # rounded as PyTorch rounds it
 
 
 @cache
 def _draws_match() -> bool:
     """Builds of PyTorch that hand `bernoulli_` to MKL draw another mask."""
     ours, theirs = (torch.Generator().manual_seed(0) for _ in range(2))
-    expected = torch.empty(_FEWEST, device="cpu").bernoulli_(0.3, generator=theirs)
-    return torch.equal(_mask((_FEWEST,), 0.3, ours), expected.long())
+    mask, expected = (torch.empty(_FEWEST, dtype=torch.float32, device="cpu") for _ in range(2))
+    _draw(mask, 0.3, ours)
+    expected.bernoulli_(0.3, generator=theirs).div_(0.3)
+    return torch.equal(mask, expected) and torch.equal(ours.get_state(), theirs.get_state())

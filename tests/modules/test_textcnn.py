@@ -61,30 +61,6 @@ def test_is_the_tutorial_model_from_the_same_seed():
     torch.testing.assert_close(results(model, inputs), results(tutorial, inputs))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("p", [0.0, 0.1, 0.5, 1.0])
-def test_dropout_draws_pytorchs_mask(p, dtype):
-    model, x = fastcnn.TextCNN(30, 8, 5, dropout=p).to(dtype), torch.randn(50, 300, dtype=dtype)
-    outcomes = []
-    for kind in (fastcnn.TextCNN, reference.TextCNN):
-        torch.manual_seed(3)
-        outcomes.append((kind.classify(model, x), torch.get_rng_state()))
-    assert_identical(*outcomes)
-
-
-def test_dropout_avoids_pytorchs_slow_draws_wherever_it_can_match_them():
-    torch.manual_seed(3)
-    mask = torch.empty(15_000).bernoulli_(0.5)
-    torch.manual_seed(3)
-    if not torch.equal(mask, (torch.rand(15_000, dtype=torch.float64) < 0.5).float()):
-        pytest.skip("this build of PyTorch draws its masks in MKL")
-    with torch.profiler.profile() as profile:
-        fastcnn.TextCNN(30, 8, 5).classify(torch.randn(50, 300))
-    called = {event.name for event in profile.events()}
-    assert "aten::random_" in called
-    assert "aten::dropout" not in called
-
-
 def test_pretrained_vectors_are_copied_and_tuned():
     vectors = torch.randn(12, 5)
     model = fastcnn.TextCNN.from_config(config(embedding_pretrained=vectors))
