@@ -81,3 +81,8 @@ def sparse_rows(rows: Tensor, values: Tensor, shape: Sequence[int], **options: b
 def rows_and_values(sparse: Tensor) -> tuple[Tensor, Tensor]:
     """What a sparse gradient stores, repeats included. The public methods would sum those first."""
     return sparse._indices()[0], sparse._values()
+
+
+def may_use_amx() -> bool:
+    """Asks the operating system for the use of the processor's AMX tiles."""
+    return torch.cpu._init_amx()

@@ -10,10 +10,14 @@
 
 namespace fastcnn {
 
+struct MatrixUnits;
+
 struct Context {
   Level level;
   Threads threads;
   RouteProbe* route_probe = nullptr;
+  const MatrixUnits* matrix_units = nullptr;  // null if there are none: see matrix_units.h
+  bool gives_bfloat16 = false;                // the results will be rounded, so products may be too
 
   // The vectorised routines that compute in float or double.
   template <class T>

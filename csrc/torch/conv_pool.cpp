@@ -12,7 +12,7 @@ std::tuple<Tensor, Tensor> conv_pool_forward(
     int64_t level, std::optional<Tensor> ids, Tensor table, std::optional<Tensor> static_table,
     std::vector<Tensor> weights, std::vector<Tensor> biases, std::optional<Tensor> lengths,
     std::vector<int64_t> padding, ScalarType dtype, bool relu) {
-  const Context context = context_at(level);
+  const Context context = context_at(level, dtype);
   const Texts texts = read_texts(ids, table, static_table, lengths);
   return with_compute_type(table, [&](auto zero) -> std::tuple<Tensor, Tensor> {
     Precision<decltype(zero)> precision(context);
@@ -41,7 +41,7 @@ Gradients conv_pool_backward(int64_t level, Tensor grad, Tensor windows, std::op
                              std::vector<Tensor> weights, std::vector<int64_t> padding,
                              int64_t padding_idx, int64_t table_form, std::optional<Tensor> mapping,
                              std::vector<int64_t> wanted) {
-  const Context context = context_at(level);
+  const Context context = context_at(level, grad.scalar_type());
   const Texts texts = read_texts(ids, table, static_table, std::nullopt);
   const TableForm form{table_form};
   return with_compute_type(table, [&](auto zero) {

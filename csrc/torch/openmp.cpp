@@ -32,6 +32,8 @@ const bool is_gnu = !find<void()>("__kmpc_fork_call");
 const auto gnu_parallel = find<void(void (*)(void*), void*, unsigned, unsigned)>("GOMP_parallel");
 const auto pause_resources = find<int(int)>("omp_pause_resource_all");
 const auto count_processors = find<int()>("omp_get_num_procs");
+const auto get_max_threads = find<int()>("omp_get_max_threads");
+const auto set_max_threads = find<void(int)>("omp_set_num_threads");
 const auto thread_binding = find<int()>("omp_get_proc_bind");
 
 // OMP_PROC_BIND confines the caller to one core, and the pool's threads would inherit that.
@@ -105,8 +107,23 @@ void run_on_openmp(Loop& loop, int64_t threads) {
 
 Threads torch_threads() {
   const int64_t threads = torch::stable::get_num_threads();
+#ifdef __SANITIZE_THREAD__  // it cannot see how OpenMP's threads wait for each other
+  return Threads(threads, run_on_pool);
+#endif
   if (threads > cpus) move_to_pool(threads);
   return Threads(threads, on_pool ? run_on_pool : run_on_openmp);
+}
+
+// OpenMP keeps this setting for each thread.
+OnlyThisThread::OnlyThisThread() {
+  torch::stable::get_num_threads();  // on a new thread, PyTorch's first call would overwrite it
+  if (!set_max_threads) return;
+  threads_before_ = get_max_threads();
+  set_max_threads(1);
+}
+
+OnlyThisThread::~OnlyThisThread() {
+  if (set_max_threads) set_max_threads(threads_before_);
 }
 
 }  // namespace fastcnn::ops

@@ -16,4 +16,15 @@ namespace fastcnn::ops {
 // As many threads as `torch.get_num_threads()`, of the kind that suits the machine just now.
 Threads torch_threads();
 
+// While one exists, PyTorch's operators that this thread calls start no others.
+class OnlyThisThread {
+ public:
+  OnlyThisThread();
+  OnlyThisThread(const OnlyThisThread&) = delete;
+  ~OnlyThisThread();
+
+ private:
+  int threads_before_ = 1;
+};
+
 }  // namespace fastcnn::ops

@@ -9,6 +9,7 @@
 
 #include "core/context.h"
 #include "core/memory.h"
+#include "matrix_units.h"
 #include "openmp.h"
 
 namespace fastcnn::ops {
@@ -20,9 +21,10 @@ using Sizes = torch::headeronly::IntHeaderOnlyArrayRef;
 // Null unless a test is watching: see route_probe.cpp.
 extern RouteProbe* route_probe;
 
-// Every operator's first argument is the instruction set.
-inline Context context_at(int64_t level) {
-  return {static_cast<Level>(level), torch_threads(), route_probe};
+// Every operator's first argument is the instruction set. `result` is the type that it computes.
+inline Context context_at(int64_t level, ScalarType result = ScalarType::Float) {
+  return {static_cast<Level>(level), torch_threads(), route_probe, matrix_units(),
+          result == ScalarType::BFloat16};
 }
 
 // Calls `run` with a zero of the type that a tensor is computed in: double or float.

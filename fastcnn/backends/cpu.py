@@ -11,6 +11,7 @@ from torch import Tensor
 from fastcnn.backends.records import ConvInputs, Gradients, LrnOptions, Network, Wanted
 from fastcnn.backends.support import pages
 from fastcnn.backends.support.adam import AdamTables, RowHistory, StepConstants
+from fastcnn.backends.support.matrix_units import bfloat16_speedup
 from fastcnn.backends.support.native import load_failure
 
 _failure = load_failure("_cpu", "a C++17 compiler")
@@ -19,6 +20,8 @@ _ops: Any = torch.ops.fastcnn_cpu
 LEVELS = ("portable", "avx2", "avx512")
 # PyTorch's choice, so that ATEN_CPU_CAPABILITY holds both libraries to one instruction set.
 level = {"AVX512": "avx512", "AVX2": "avx2"}.get(torch.backends.cpu.get_cpu_capability(), LEVELS[0])
+if _failure is None:
+    _ops.set_bfloat16_speedup(bfloat16_speedup(level))
 
 _TABLE_FORMS = {"none": 0, "dense": 1, "sparse": 2}  # as in csrc/torch/conv_pool.cpp
 

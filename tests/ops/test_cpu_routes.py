@@ -7,7 +7,7 @@ import torch
 
 from fastcnn import functional, reference
 from fastcnn.backends import cpu
-from tests.ops.cpu_routes import ROUTES, routes_taken, skip_unless_screening
+from tests.ops.cpu_routes import AMX, FLOAT_ROUTES, routes_taken, skip_unless_screening
 from tests.ops.harness import assert_as_accurate, assert_exact, assert_identical, make_case
 
 
@@ -22,9 +22,9 @@ def drawn_case(seed, dims=(33, 64, 130), **options):
     return make_case(*sizes, draw.choice(dims), widths, filters, **options)
 
 
-@pytest.fixture(params=ROUTES)
+@pytest.fixture(params=FLOAT_ROUTES)
 def forced(request, cpu_target):
-    if request.param == "screened":
+    if "screened" in request.param:
         skip_unless_screening(cpu_target)
     with routes_taken(request.param) as taken:
         yield
@@ -65,7 +65,7 @@ def test_equal_windows_tie(forced):
         assert functional.conv_pool_windows(*arguments)[1].max() < 3
 
 
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("route", FLOAT_ROUTES)
 def test_rows_too_short_for_a_route_take_another(cpu_target, route):
     with routes_taken(route):
         for seed in range(10):
@@ -87,13 +87,14 @@ CLEAR_CHOICES = {
     "direct": {"batch": 1, "length": 4, "dim": 256, "filters": (64, 64)},
     "copied": {"batch": 1, "length": 4, "dim": 256, "filters": (256, 256), "conv1d": True},
     "screened": {"batch": 2, "length": 500, "dim": 256, "filters": (128, 128), "floats": True},
+    "screened in bfloat16": {"length": 600, "dim": 256, "filters": (64, 64), "floats": True},
 }
 
 
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("route", FLOAT_ROUTES)
 def test_the_cost_model_takes_each_route_where_it_is_clearly_best(cpu_target, route):
-    if route == "screened":
+    if "screened" in route:
         skip_unless_screening(cpu_target)
-    with routes_taken() as taken:
+    with routes_taken(speedup=AMX if "bfloat16" in route else 0) as taken:
         make_case(**CLEAR_CHOICES[route], draw=torch.randn).forward(functional)
     assert taken == {route}

@@ -18,6 +18,6 @@ void dense_table_gradient(const Winners<T>& winners, void* gradient, bool mapped
 // `weight_grads` has an entry for each layer, shaped like its weights, and `bias_grad` is
 // [total filters]. Those that are null are not computed.
 template <class T>
-void filter_gradients(const Winners<T>& winners, const std::vector<T*>& weight_grads, T* bias_grad);
+void filter_gradients(const Winners<T>& winners, std::vector<T*> weight_grads, T* bias_grad);
 
 }  // namespace fastcnn

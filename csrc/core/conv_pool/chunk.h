@@ -101,16 +101,19 @@ int64_t count_chunks(const Texts& texts, const std::vector<Filters<T>>& layers, 
   return std::min(ceil_div(texts.batch * Extent(texts, layers).positions, positions), texts.batch);
 }
 
-// Cuts a batch into `chunks`, or more to keep the threads busy. For each it calls prepare(begin,
-// end), then work(prepared, task) for each of `tasks`. Only one chunk per thread exists at a time,
-// so that memory does not grow with the batch.
+// How many chunks, of `tasks` each, keep some threads busy.
+inline int64_t chunks_to_occupy(int64_t threads, const Texts& texts, int64_t tasks) {
+  // Cutting costs a float input nothing, as it has no tokens to share.
+  const int64_t tasks_per_thread = threads == 1 ? 1 : texts.ids ? 2 : 6;
+  return std::min(ceil_div(tasks_per_thread * threads, tasks), texts.batch);
+}
+
+// Cuts a batch into `chunks`. For each it calls prepare(begin, end), then work(prepared, task) for
+// each of `tasks`. Only one chunk per thread exists at a time, so that memory does not grow with
+// the batch.
 template <class Prepare, class Work>
 void run_chunks(const Texts& texts, int64_t chunks, int64_t tasks, Threads threads,
                 const Prepare& prepare, const Work& work) {
-  // Cutting costs a float input nothing, as it has no tokens to share.
-  const int64_t tasks_per_thread = threads.count() == 1 ? 1 : texts.ids ? 2 : 6;
-  chunks =
-      std::min(std::max(chunks, ceil_div(tasks_per_thread * threads.count(), tasks)), texts.batch);
   for (int64_t first = 0; first < chunks; first += threads.count()) {
     const int64_t count = std::min(threads.count(), chunks - first);
     std::vector<decltype(prepare(0, 0))> prepared(count);

@@ -23,11 +23,41 @@ inline std::pair<int64_t, int64_t> fullest_chunk(const Texts& texts, int64_t chu
   return {begin(fullest), begin(fullest + 1)};
 }
 
-// Costs are in multiply-adds of one vector, with constants measured on Zen 4. The routes round
-// differently, so neither `chunk` nor anything else here may depend on the number of threads.
+// Costs are in multiply-adds of one vector, with constants measured on Zen 4 and checked on Zen 3.
+// Those of the matrix units are estimates. The routes round differently, so nothing here may depend
+// on the number of threads.
+
+// Of a product on the matrix units in some `calls`, with its padding and its result's conversion.
+inline double bfloat16_product_cost(const Context& context, int64_t rows, int64_t depth,
+                                    int64_t columns, int64_t calls) {
+  constexpr double kCall = 150'000;  // 30 us
+  const auto padded = [](int64_t size) { return double(round_up(size, NarrowMatrix::kPadding)); };
+  const double vectors = padded(rows) * padded(columns) / context.kernels<float>().lanes;
+  return vectors * (padded(depth) / context.matrix_units->speedup + 6) + calls * kCall;
+}
+
+// Whether product_gradients.h beats adding up `terms` rows for each of the two gradients.
+inline bool prefers_product_gradients(const Context& context, int64_t tokens, int64_t taps,
+                                      int64_t dim, int64_t terms) {
+  const double lanes = context.kernels<float>().lanes;
+  const double sums = 2 * 3.3 * terms * dim / lanes;  // they run at 30% of the FMA peak
+  const double preparing =
+      12 * (double(tokens) * taps + (tokens + taps) * dim) / lanes + 10 * terms;
+  const int64_t calls = ceil_div(taps, 192) + ceil_div(tokens, 256);
+  return preparing + bfloat16_product_cost(context, taps, tokens, dim, calls) +
+             bfloat16_product_cost(context, tokens, taps, dim, 0) <
+         sums;
+}
+
 template <class T>
-Route choose_route(const Filters<T>& layer, const Chunk& chunk, int64_t dim, int64_t lanes,
-                   bool can_screen, std::optional<Route> forced) {
+Route choose_route(const Context& context, const Filters<T>& layer, const Chunk& chunk,
+                   int64_t dim) {
+  constexpr bool single = std::is_same_v<T, float>;
+  const bool can_screen = single && screen_at(context.level),
+             has_units = single && context.matrix_units;
+  const std::optional<Route> forced =
+      context.route_probe ? context.route_probe->forced : std::nullopt;
+  const int64_t lanes = context.kernels<T>().lanes, taps = layer.count * layer.width;
   constexpr double kNever = std::numeric_limits<double>::infinity();
   constexpr double packing = 15;  // costs as much as projecting this many rows
   const int64_t distinct = chunk.ids.size(), span = layer.width * dim;
@@ -50,10 +80,26 @@ Route choose_route(const Filters<T>& layer, const Chunk& chunk, int64_t dim, int
   if (dim >= lanes)
     consider(Route::direct, dot_products(layer.width * ceil_div(dim, lanes), 0) + transposing);
   if (span >= lanes) consider(Route::copied, dot_products(ceil_div(span, lanes), 1.5 * span));
-  if (can_screen) {
+  const auto screened = [&](auto... bfloat16_figures) {
     const double rows =
-        screening_cost(distinct, chunk.sizes.size(), windows, dim, layer.count * layer.width);
-    consider(Route::screened, (rows + packing) * per_row + transposing);
+        screening_cost(distinct, chunk.sizes.size(), windows, dim, taps, bfloat16_figures...);
+    return (rows + packing) * per_row + transposing;
+  };
+  if (can_screen) consider(Route::screened, screened());
+  if (!has_units) return best.second;
+
+  const int64_t calls = ceil_div(layer.count, kLargestBlock) * ceil_div(distinct, kProductRows);
+  const double product = bfloat16_product_cost(context, distinct, dim, taps, calls);
+  // Only in place of a route with the same bits, so that the units change no float32 result.
+  const bool scores_directly = best.second == Route::screened || best.second == Route::direct;
+  if (can_screen && (scores_directly || forced == Route::screened_in_bfloat16)) {
+    // On random vectors the bound grows with the root of a window's size, in standard deviations.
+    const double rescored = std::min(std::exp(0.023 * std::sqrt(span)), windows);
+    consider(Route::screened_in_bfloat16, screened(0.0, rescored) + product);
+  }
+  if (context.gives_bfloat16) {
+    const double narrowing = 4.0 * (distinct + taps) * dim / lanes;
+    consider(Route::bfloat16, product + narrowing + transposing + adding);
   }
   return best.second;
 }

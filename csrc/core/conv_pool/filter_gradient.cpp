@@ -65,8 +65,13 @@ void block_gradient(const Winners<T>& winners, const Filters<T> block, const T* 
 }  // namespace
 
 template <class T>
-void filter_gradients(const Winners<T>& winners, const std::vector<T*>& weight_grads,
-                      T* bias_grad) {
+void filter_gradients(const Winners<T>& winners, std::vector<T*> weight_grads, T* bias_grad) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (winners.products) {
+      winners.products->weight_gradients(winners, weight_grads);
+      std::fill(weight_grads.begin(), weight_grads.end(), nullptr);  // only the biases are left
+    }
+  }
   const bool any_weights =
       std::any_of(weight_grads.begin(), weight_grads.end(), [](T* grad) { return grad; });
   if (!any_weights && !bias_grad) return;
@@ -82,7 +87,7 @@ void filter_gradients(const Winners<T>& winners, const std::vector<T*>& weight_g
   });
 }
 
-template void filter_gradients(const Winners<float>&, const std::vector<float*>&, float*);
-template void filter_gradients(const Winners<double>&, const std::vector<double*>&, double*);
+template void filter_gradients(const Winners<float>&, std::vector<float*>, float*);
+template void filter_gradients(const Winners<double>&, std::vector<double*>, double*);
 
 }  // namespace fastcnn

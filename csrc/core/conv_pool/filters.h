@@ -23,6 +23,10 @@ struct Filters {
 
   // Of the filters' panel: one for each tap, up to whole vectors.
   int64_t columns(int64_t lanes) const { return round_up(count * width, lanes); }
+  // The weights behind a column of the panel. They must be laid out [count, width, dim].
+  const T* tap_of_column(int64_t column, int64_t dim) const {
+    return weights + (column % count * width + column / count) * dim;
+  }
   // In a text of this length. One shorter than the filters still has a window.
   int64_t windows(int64_t length) const {
     return std::max<int64_t>(length + left + right - width + 1, 1);

@@ -3,6 +3,7 @@
 #include "core/conv_pool/forward.h"
 
 #include "core/conv_pool/cost_model.h"
+#include "core/conv_pool/narrow_operands.h"
 
 namespace fastcnn {
 namespace {
@@ -22,31 +23,71 @@ int64_t block_size(int64_t width, int64_t bytes_per_tap, int64_t features, int64
   return size;
 }
 
-// A chunk and its tokens' embeddings, in the forms that the routes need.
+// The library's rounding may depend on the shapes that it is given. So with products in bfloat16,
+// the work is cut as for this many threads, however many there are.
+constexpr int64_t kPlannedThreads = 2;
+
+bool is_screened(Route route) {
+  return route == Route::screened || route == Route::screened_in_bfloat16;
+}
+
+// A chunk and its tokens' embeddings, in the forms that some routes need.
 template <class T>
 struct Gathered {
   Chunk chunk;
-  Rows<T> rows;                       // by slot
-  std::vector<const T*> by_position;  // unless every layer is projected
-  QuantizedRows quantized;            // if some layer is screened
+  Rows<T> rows;                         // by slot
+  std::vector<const T*> by_position;    // for the routes that score windows themselves
+  QuantizedRows in_int16, in_bfloat16;  // for screening
+  NarrowMatrix narrow;                  // for Route::bfloat16
+
+  Gathered() = default;
+
+  Gathered(const Context& context, const Texts& texts, Chunk own, const std::vector<Route>& routes)
+      : chunk(std::move(own)) {
+    const auto taking = [&](Route route) -> size_t {
+      return std::count(routes.begin(), routes.end(), route);
+    };
+    if (taking(Route::bfloat16) < routes.size()) rows = Rows<T>(context, texts, chunk.ids);
+    if (taking(Route::bfloat16) + taking(Route::projected) < routes.size()) {
+      by_position.resize(chunk.slots.size());
+      std::transform(chunk.slots.begin(), chunk.slots.end(), by_position.begin(),
+                     [&](int32_t slot) { return rows.pointers[slot]; });
+    }
+    if constexpr (std::is_same_v<T, float>) {
+      const auto quantized = [&](const MatrixUnits* units) {
+        return QuantizedRows(context.threads, *screen_at(context.level), units, rows.pointers,
+                             texts.dim);
+      };
+      if (taking(Route::screened)) in_int16 = quantized(nullptr);
+      if (taking(Route::screened_in_bfloat16)) in_bfloat16 = quantized(context.matrix_units);
+      if (taking(Route::bfloat16)) narrow = narrow_embeddings(context, texts, chunk.ids);
+    }
+  }
 };
 
 // One task: a block of filters over a chunk.
 template <class T>
 struct Pooler {
-  const Kernels<T>& kernels;
+  const Context& context;
   const Gathered<T>& gathered;
   int64_t dim;
   T* features;
   int32_t* windows;
   int64_t stride;
+  const Kernels<T>& kernels = context.kernels<T>();
 
-  // Returns the route that it took in the end. `routines` are null unless it can screen.
-  Route run(Route route, const Screen* routines, const Filters<T>& block) const {
+  // Returns the route that it took in the end.
+  Route run(Route route, const Filters<T>& block) const {
     if constexpr (std::is_same_v<T, float>) {
-      if (route == Route::screened) {
-        if (screen_block(*routines, gathered.chunk, gathered.by_position.data(), gathered.quantized,
-                         block, dim, features, windows, stride)) {
+      if (route == Route::bfloat16) {
+        project_in_bfloat16(block);
+        return route;
+      }
+      if (is_screened(route)) {
+        const QuantizedRows& quantized =
+            route == Route::screened ? gathered.in_int16 : gathered.in_bfloat16;
+        if (screen_block(*screen_at(context.level), gathered.chunk, gathered.by_position.data(),
+                         quantized, block, dim, features, windows, stride)) {
           return route;
         }
         route = Route::direct;
@@ -66,6 +107,18 @@ struct Pooler {
     kernels.pack(block.weights, block.count, block.width, dim, block.conv1d, panel, columns);
     kernels.project(gathered.rows.pointers.data(), count, dim, panel, columns, columns, projected);
     pool(gathered.chunk, block, projected, count, columns);
+  }
+
+  void project_in_bfloat16(const Filters<float>& block) const {
+    const int64_t count = gathered.chunk.ids.size(), columns = block.columns(kernels.lanes);
+    const Scratch projected(count * columns * sizeof(float) + kOverread);
+    const NarrowMatrix taps = narrow_taps(kernels, block, dim);
+    multiply_rows(*context.matrix_units, gathered.narrow.padded(), taps.padded().transposed(),
+                  count, [&](int64_t slot, const BFloat16* row) {
+                    kernels.widen(row, Storage::bfloat16, columns,
+                                  projected.as<float>() + slot * columns);
+                  });
+    pool(gathered.chunk, block, projected.as<float>(), count, columns);
   }
 
   // Scores the windows themselves, and pools them as tokens under filters of width 1.
@@ -135,61 +188,46 @@ template <class T>
 void conv_pool_forward(const Context& context, const Texts& texts, std::vector<Filters<T>> layers,
                        T* features, int32_t* windows) {
   if (texts.batch == 0) return;
-  const Kernels<T>& kernels = context.kernels<T>();
-  const Screen* screen = std::is_same_v<T, float> ? screen_at(context.level) : nullptr;
   const int64_t stride = count_features(layers), taps = count_taps(layers), dim = texts.dim;
   const int64_t chunks = count_chunks(texts, layers, positions_per_chunk(texts));
   const std::pair<int64_t, int64_t> sampled = fullest_chunk(texts, chunks);
   Chunk sample(texts, sampled.first, sampled.second, layers);
-  RouteProbe* const probe = context.route_probe;
-  const std::optional<Route> forced = probe ? probe->forced : std::nullopt;
   std::vector<Route> routes;
   std::vector<Scratch> transposed(layers.size());
   for (auto& layer : layers) {
-    const Route route =
-        routes.emplace_back(choose_route(layer, sample, dim, kernels.lanes, screen, forced));
-    if (route == Route::direct || route == Route::screened)
+    const Route route = routes.emplace_back(choose_route(context, layer, sample, dim));
+    if (route != Route::projected && route != Route::copied) {
       make_tap_major(context, layer, dim, transposed[layer.layer]);
+    }
   }
-  const auto layers_taking = [&](Route route) {
-    return std::count(routes.begin(), routes.end(), route);
-  };
 
-  const double vectors = double(taps) / kernels.lanes + layers.size();
+  const double vectors = double(taps) / context.kernels<T>().lanes + layers.size();
   const Threads threads =
       context.threads.for_work((texts.batch * texts.length + 8) * vectors * (dim + 8));
+  const bool rounds = std::count(routes.begin(), routes.end(), Route::bfloat16);
+  const int64_t planned = rounds ? kPlannedThreads : threads.count();
   const auto blocks = split(layers, dim, [&](const Filters<T>& layer) {
     const Route route = routes[layer.layer];
+    // The matrix units lose more to a narrow product than to the cache.
+    if (route == Route::bfloat16 || route == Route::screened_in_bfloat16) return kLargestBlock;
     const int64_t rows = route == Route::direct || route == Route::copied ? 0 : sample.ids.size();
-    return block_size(layer.width, (rows + dim) * sizeof(T), stride, threads.count());
+    return block_size(layer.width, (rows + dim) * sizeof(T), stride, planned);
   });
 
   run_chunks(
-      texts, chunks, blocks.size(), threads,
+      texts, std::max(chunks, chunks_to_occupy(planned, texts, blocks.size())), blocks.size(),
+      threads,
       [&](int64_t begin, int64_t end) {
-        Gathered<T> gathered;
-        Chunk& chunk = gathered.chunk;
-        chunk =
-            std::pair(begin, end) == sampled ? std::move(sample) : Chunk(texts, begin, end, layers);
-        gathered.rows = Rows<T>(context, texts, chunk.ids);
-        if (layers_taking(Route::projected) < std::ptrdiff_t(layers.size())) {
-          gathered.by_position.resize(chunk.slots.size());
-          std::transform(chunk.slots.begin(), chunk.slots.end(), gathered.by_position.begin(),
-                         [&](int32_t slot) { return gathered.rows.pointers[slot]; });
-        }
-        if constexpr (std::is_same_v<T, float>) {
-          if (layers_taking(Route::screened)) {
-            gathered.quantized =
-                QuantizedRows(context.threads, *screen, gathered.rows.pointers, dim);
-          }
-        }
-        return gathered;
+        const bool is_sample = std::pair(begin, end) == sampled;
+        return Gathered<T>(context, texts,
+                           is_sample ? std::move(sample) : Chunk(texts, begin, end, layers),
+                           routes);
       },
       [&](const Gathered<T>& gathered, int64_t task) {
         const Filters<T>& block = blocks[task];
-        const Pooler<T> pooler{kernels, gathered, dim, features, windows, stride};
-        const Route taken = pooler.run(routes[block.layer], screen, block);
-        if (probe) probe->taken |= 1 << static_cast<int>(taken);
+        const Pooler<T> pooler{context, gathered, dim, features, windows, stride};
+        const Route taken = pooler.run(routes[block.layer], block);
+        if (context.route_probe) context.route_probe->saw(taken);
       });
 }
 

@@ -1,27 +1,34 @@
 // Where tokens hardly repeat, the projection is a dense product and PyTorch's is as fast. But only
 // each filter's best window matters. So score all windows in int16, which x86 multiplies twice as
 // fast as float32, and score again in float32 those within the proven error bound of the best.
-// No int16 value reaches the result.
+// No int16 value reaches the result. Matrix units screen in bfloat16, whose bound is wider.
 #pragma once
 
 #include "core/conv_pool/chunk.h"
+#include "core/matrix_units.h"
 
 namespace fastcnn {
 
 // The cost of screening `distinct` rows, where projecting one in float32 costs 1. Infinite for a
-// `dim` that cannot be screened.
-double screening_cost(int64_t distinct, int64_t texts, int64_t positions, int64_t dim,
-                      int64_t taps);
+// `dim` that cannot be screened. The defaults are int16's: what a row's product costs, and how many
+// windows are scored again for each text and filter.
+double screening_cost(int64_t distinct, int64_t texts, int64_t positions, int64_t dim, int64_t taps,
+                      double product = 0.58, double rescored = 1);
 
-// A chunk's rows as int16 pairs, each row with its own scale.
+// A chunk's rows, each divided by its own scale and rounded.
 struct QuantizedRows {
-  std::vector<const int32_t*> pointers;  // empty if some row is not finite, or is enormous
-  std::vector<float> scales;
+  std::vector<float> scales;  // empty if some row is not finite, or is enormous
+  // As int16 pairs,
+  std::vector<const int32_t*> pointers;
   Scratch memory;
+  // or in bfloat16 if there are `units`.
+  const MatrixUnits* units = nullptr;
+  NarrowMatrix narrow;
+  float largest_change = 0;  // the furthest that rounding to bfloat16 moved any of them
 
   QuantizedRows() = default;
-  QuantizedRows(Threads threads, const Screen& screen, const std::vector<const float*>& rows,
-                int64_t dim);
+  QuantizedRows(Threads threads, const Screen& screen, const MatrixUnits* units,
+                const std::vector<const float*>& rows, int64_t dim);
 };
 
 // Pools filters [count, width, dim] over `rows`, which is by position. Returns false if a value is

@@ -20,6 +20,9 @@ class TableGradient {
         first_run_(winners.ids.size(), -1) {}
 
   void write() {
+    if constexpr (std::is_same_v<T, float>) {
+      if (winners_.products) return winners_.products->table_gradient(winners_, out_, dense_);
+    }
     // As many layers at a time as have their weights in the L2 cache together.
     std::vector<Filters<T>> layers;
     for (const auto& layer : winners_.layers) {
@@ -100,8 +103,7 @@ class TableGradient {
   }
 
   T* row_of(int32_t slot) const {
-    return out_ +
-           (dense_ ? winners_.ids[slot] : slot - winners_.first_trained) * winners_.texts.dim;
+    return out_ + winners_.gradient_row(slot, dense_) * winners_.texts.dim;
   }
 
   void add_runs(const Run* runs, const int32_t* slots, int64_t count) const {

@@ -2,8 +2,7 @@
 // distinct tokens under the winners, numbered as slots (see Slots).
 #pragma once
 
-#include "core/conv_pool/filters.h"
-#include "core/conv_pool/texts.h"
+#include "core/conv_pool/product_gradients.h"
 
 namespace fastcnn {
 
@@ -18,6 +17,7 @@ struct Winners {
   const Threads threads;
   std::vector<int64_t> ids;  // by slot
   int64_t first_trained;     // 1 if slot 0 is the padding row, which gets no gradient; else 0
+  std::optional<ProductGradients> products;  // if the gradients are to be taken that way
 
   // With `every_id`, tokens that no winner covers get a slot too.
   Winners(const Context& context, const Texts& texts, std::vector<Filters<T>> filters,
@@ -56,10 +56,16 @@ struct Winners {
       }
     }
     ids = distinct.ids();
+    if constexpr (std::is_same_v<T, float>) products = ProductGradients::where_faster(*this);
   }
 
   const int64_t* trained_ids() const { return ids.data() + first_trained; }
   int64_t count_trained() const { return ids.size() - first_trained; }
+
+  // A trained slot's row in the table's gradient, dense or sparse.
+  int64_t gradient_row(int64_t slot, bool dense) const {
+    return dense ? ids[slot] : slot - first_trained;
+  }
 
   // By position. Those that no winner with a gradient covers may be undefined.
   const int32_t* slots(int64_t text) const { return slots_.as<int32_t>() + text * texts.length; }

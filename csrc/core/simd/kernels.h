@@ -182,6 +182,10 @@ struct Screen {
   // Also prefetches `dim` values at `upcoming`.
   float (*squared_length)(const float* row, int64_t dim, const float* upcoming);
   void (*quantize)(const float* row, int64_t dim, float factor, int32_t* pairs);  // dim >= 32
+  // Rounds row * factor, and returns the squared length of what the rounding changed.
+  float (*round_to_bfloat16)(const float* row, int64_t dim, float factor, BFloat16* rounded);
+  // Converts `count` values, a multiple of `lanes`, and returns the largest magnitude among them.
+  float (*to_integers)(const BFloat16* values, int64_t count, int32_t* integers);
   decltype(Kernels<int32_t>::pack) pack;
   decltype(Kernels<int32_t>::project) project;
   // Lists the windows that may be a filter's best. Returns their number, or -1 if over capacity.

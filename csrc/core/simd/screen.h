@@ -45,6 +45,39 @@ inline void quantize(const float* row, int64_t dim, float factor, int32_t* pairs
   if (dim % 2) store(pairs + whole, round_to_int16<1>(row + dim - 1, factor));
 }
 
+inline float round_to_bfloat16(const float* row, int64_t dim, float factor, BFloat16* rounded) {
+  constexpr int lanes = kLanes<float>;
+  Vec<float> squares = {};
+  int64_t i = 0;
+  for (; i + lanes <= dim; i += lanes) {
+    const Vec<float> value = load(row + i) * factor;
+    const Vec<uint32_t> bits = ((Vec<uint32_t>)value + 0x8000) & 0xFFFF0000;
+    const Vec<float> change = value - (Vec<float>)bits;
+    squares += change * change;
+    store(&rounded[i].bits, __builtin_convertvector(bits >> 16, Vec<uint16_t, lanes>));
+  }
+  float sum = total<float>(squares);
+  for (; i < dim; ++i) {
+    rounded[i] = BFloat16(row[i] * factor);
+    const float change = row[i] * factor - float(rounded[i]);
+    sum += change * change;
+  }
+  return sum;
+}
+
+inline float to_integers(const BFloat16* values, int64_t count, int32_t* integers) {
+  Vec<float> largest = {};
+  for (int64_t i = 0; i < count; i += kLanes<float>) {
+    const Vec<float> value = load_as<float>(values + i);
+    const Vec<float> size = (Vec<float>)((Vec<uint32_t>)value & 0x7FFFFFFF);
+    largest = size > largest ? size : largest;
+    store(integers + i, __builtin_convertvector(value, Vec<int32_t>));
+  }
+  float most = 0;
+  for (int i = 0; i < kLanes<float>; ++i) most = largest[i] > most ? largest[i] : most;
+  return most;
+}
+
 inline int64_t shortlist(const ShortlistJob& job) {
   constexpr int lanes = kLanes<float>;
   int64_t found = 0;

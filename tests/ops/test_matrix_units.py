@@ -1,0 +1,125 @@
+"""Products in bfloat16. PyTorch's runs on any processor, so these pretend that it has the units."""
+
+import pytest
+import torch
+
+from fastcnn import functional, reference
+from fastcnn.backends.support import matrix_units as detection
+from tests.ops.cpu_routes import AMX, routes_taken
+from tests.ops.harness import assert_as_accurate, assert_identical, make_case, poisoned_outputs
+
+BOTH_PASSES = {"bfloat16", "product gradients"}
+
+
+def signs(*shape):
+    """Sums of a few of these are exact in bfloat16."""
+    return torch.randint(-1, 2, shape).float()
+
+
+def under_autocast(case, ops):
+    with torch.autocast("cpu", torch.bfloat16):
+        return case.run(ops)
+
+
+SHAPES = {
+    "plain": {},
+    "conv1d": {"conv1d": True, "bias": False, "widths": (1, 4), "dim": 33},
+    "floats": {"floats": True, "padding": 2},
+    "sparse": {"sparse": True, "padding_idx": 3, "padding": "same"},
+    "masked": {"lengths": torch.tensor([0, 9, 4]), "padding_idx": 0},
+    "short": {"length": 1},
+    "two channels": {"static_table": torch.ones(11, 6)},
+    "several blocks": {"filters": (70, 130), "dim": 40},
+    "several products": {"batch": 4, "length": 900, "rows": 5000},
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_small_integers_match_bit_for_bit(cpu_target, shape):
+    case = make_case(**SHAPES[shape], draw=signs)
+    expected = case.run(reference, dtype=torch.float64)
+    with routes_taken("bfloat16") as taken, poisoned_outputs():
+        assert_identical(case.run(functional, dtype=torch.bfloat16), expected)
+        assert_identical(under_autocast(case, functional), expected)
+    assert taken == BOTH_PASSES
+
+
+@pytest.mark.parametrize("floats", [False, True], ids=["ids", "floats"])
+@pytest.mark.parametrize("autocast", [False, True], ids=["stored", "autocast"])
+def test_error_is_at_most_twice_pytorchs(floats, autocast):
+    case = make_case(32, 20, 100, 128, (2, 3, 4), (48, 48, 48), floats=floats, draw=torch.randn)
+    case = case if autocast else case.to("cpu", torch.bfloat16)
+    run = under_autocast if autocast else type(case).run
+    with routes_taken("bfloat16") as taken:
+        ours = run(case, functional)
+    assert taken == BOTH_PASSES
+    assert_as_accurate(ours, run(case, reference), case.run(reference, dtype=torch.float64))
+
+
+@pytest.mark.parametrize("floats", [False, True], ids=["ids", "floats"])
+def test_results_do_not_depend_on_the_thread_count(threads, floats):
+    case = make_case(24, 50, 900, 96, (2, 5), (70, 20), floats=floats, draw=torch.randn)
+    results = []
+    for count in (1, 2, 7):
+        threads(count)
+        with routes_taken("bfloat16"):
+            results.append(under_autocast(case, functional))
+        assert torch.get_num_threads() == count
+        assert_identical(results[-1], results[0])
+
+
+def test_an_infinity_stays_out_of_gradients_that_it_has_no_part_in():
+    case = make_case(draw=signs, lengths=torch.tensor([4, 4, 4])).to("cpu", torch.bfloat16)
+    case.ids.clamp_(min=1)[:, 4:] = 0
+    case.table[0] = torch.inf
+    with routes_taken("bfloat16"):
+        assert all(result.isfinite().all() for result in case.run(functional).values())
+
+
+def test_the_librarys_product_sums_in_float32():
+    """The bound of screening rests on that. In bfloat16, 256 + 1 is 256."""
+    a = torch.ones(64, 4096, dtype=torch.bfloat16)
+    a[:, 0], a[:, -1] = 2**16, -(2**16)
+    assert (a @ torch.ones_like(a).T == torch.tensor(4094).bfloat16()).all()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "speedup", "expected"),
+    [
+        (torch.bfloat16, AMX, BOTH_PASSES),
+        (torch.bfloat16, 0, {"projected"}),
+        (torch.float16, AMX, {"projected"}),
+        (torch.float32, AMX, {"projected"}),
+    ],
+    ids=str,
+)
+def test_the_cost_model_rounds_only_bfloat16_and_only_with_units(dtype, speedup, expected):
+    case = make_case(512, 20, 300, 256, (3,), (64,), draw=torch.randn)
+    with routes_taken(speedup=speedup) as taken:
+        case.run(functional, dtype=dtype)
+    assert taken == expected
+
+
+def test_small_work_does_not_repay_a_call_to_the_library():
+    with routes_taken() as taken:
+        make_case().run(functional, dtype=torch.bfloat16)
+    assert not taken & BOTH_PASSES
+
+
+@pytest.mark.parametrize(
+    ("features", "level", "permitted", "expected"),
+    [
+        ("amx_bf16 avx512_bf16", "avx512", True, AMX),
+        ("amx_bf16 avx512_bf16", "avx512", False, 0),
+        ("amx_bf16 avx512_bf16", "avx2", True, 0),
+        ("avx512_bf16", "avx512", False, 2),
+        ("neon bf16", "portable", False, 2),
+        ("avx512_vnni", "avx512", False, 0),
+    ],
+)
+def test_units_are_found_by_features(monkeypatch, features, level, permitted, expected):
+    found = dict.fromkeys(features.split(), True)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: found, raising=False)
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
+    monkeypatch.setattr(detection, "may_use_amx", lambda: permitted)
+    assert detection.bfloat16_speedup(level) == expected
