@@ -197,8 +197,8 @@ def draw_contests(seed: int, threads: int) -> tuple[Point, Iterator[Contest]]:
     torch.manual_seed(seed)
     draw_point, contests = draw.choice(FAMILIES)
     point = draw_point(draw)
-    # In other types PyTorch's convolutions can take minutes for a large point.
+    # In float64 and float16 PyTorch's convolutions can take minutes for a large point.
     small = point.get("batch", 1) * point.get("length", 1) < 500 and draw_point is not draw_charfcn
-    dtype = draw.choice(["float32"] * 6 + ["float64", "bfloat16", "float16"] * small)
+    dtype = draw.choice(["float32"] * 6 + ["bfloat16"] + ["float64", "float16"] * small)
     setting = {"seed": seed, "dtype": dtype, "threads": draw.choice([1, threads, threads])}
     return setting | point, contests(point, getattr(torch, dtype), seed)

@@ -4,6 +4,7 @@ import copy
 import tempfile
 import warnings
 from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -104,6 +105,16 @@ def compiled(module: nn.Module, **options: Any) -> Any:
 def runtimes(module: nn.Module, example: Tensor) -> dict[str, Callable[[Tensor], Any]]:
     """ONNX Runtime and OpenVINO in float32 on torch's number of threads, if they are installed."""
     builders = {"ONNX Runtime": ("onnxruntime", _onnx_runtime), "OpenVINO": ("openvino", _openvino)}
+    return _exported(module, example, builders)
+
+
+def openvino_default(module: nn.Module, example: Tensor) -> dict[str, Callable[[Tensor], Any]]:
+    """OpenVINO in the type that it chooses, which is bfloat16 where the processor has it."""
+    build = partial(_openvino, precision=None)
+    return _exported(module, example, {"OpenVINO's default": ("openvino", build)})
+
+
+def _exported(module: nn.Module, example: Tensor, builders: dict[str, Any]) -> dict[str, Any]:
     installed = {name: build for name, (package, build) in builders.items() if find_spec(package)}
     if not installed or not find_spec("onnx"):
         return {}
@@ -123,11 +134,11 @@ def _onnx_runtime(path: Path) -> Callable[[Tensor], Any]:
     return lambda x: session.run(None, {"input": x.numpy()})[0]
 
 
-def _openvino(path: Path) -> Callable[[Tensor], Any]:
+def _openvino(path: Path, precision: str | None = "f32") -> Callable[[Tensor], Any]:
     import openvino
 
     settings = {
-        "INFERENCE_PRECISION_HINT": "f32",  # the default is bfloat16 where the processor has it
+        **({"INFERENCE_PRECISION_HINT": precision} if precision else {}),
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         "PERFORMANCE_HINT": "LATENCY",
     }

@@ -8,6 +8,7 @@ import torch
 
 import fastcnn
 from bench import peers
+from bench.test_textcnn import training_target
 from bench.timing import rotate, stepper
 from bench.workloads import CLASSES, REAL, zipf_ids
 
@@ -46,7 +47,8 @@ def compare_steps(compare, work, name, model, forms, batches, **options):
 def test_whole_step(compare, workload):
     model = workload.model(sparse=True)
     forms = peers.pytorch_forms(model)
-    compare_steps(compare, "whole step", workload.name, model, forms, workload.batches(), target=8)
+    batches, target = workload.batches(), training_target(workload)
+    compare_steps(compare, "whole step", workload.name, model, forms, batches, target=target)
 
 
 @pytest.mark.parametrize("rows", [25_000, 250_000, pytest.param(2_500_000, marks=pytest.mark.full)])

@@ -9,11 +9,19 @@ import fastcnn
 from bench import peers
 from bench.memory import peak_memory_note
 from bench.timing import assert_agree, forward_backward, rotate
-from bench.workloads import REAL, WORST_CASE
+from bench.workloads import DATA, HAS_MATRIX_UNITS, REAL, WORST_CASE, encoder_batches, encoder_head
+
+TRAINING_TARGETS = {"titles-char": 9, "articles-word": 12, "titles-word": 20, "worst-case": 3}
 
 
 def each(workloads):
     return pytest.mark.parametrize("workload", workloads, ids=lambda workload: workload.name)
+
+
+def training_target(workload):
+    """Zipf ids reach the whole of a table, which real text of that size does not."""
+    target = TRAINING_TARGETS[workload.name]
+    return target if DATA else min(target, 9)
 
 
 def rotating(contenders, inputs):
@@ -32,7 +40,7 @@ def test_forward_backward(compare, workload):
         workload.name,
         rotate(forward_backward(model), batches),
         rotating(steps, batches),
-        target=3 if workload is WORST_CASE else 8,
+        target=training_target(workload),
         notes=peak_memory_note(workload),
     )
 
@@ -64,6 +72,35 @@ def test_eval(compare, workload, single):
         rotating(forms, texts),
         target=1 if single or workload is WORST_CASE else 3,
     )
+
+
+@each([*REAL, WORST_CASE])
+@torch.no_grad()
+def test_eval_against_openvino(compare, workload):
+    """Ours stays in float32, whatever OpenVINO chooses."""
+    pytest.importorskip("openvino")
+    model, texts = workload.model().eval(), [ids for ids, _ in workload.batches()]
+    forms = peers.openvino_default(peers.Conv1d(model), texts[0])
+    assert_agree(model, forms, texts[0], tolerance=3e-2)
+    compare("eval(), against OpenVINO", workload.name, rotate(model, texts), rotating(forms, texts))
+
+
+def test_encoder_head_training(compare):
+    model, batches = encoder_head().eval(), encoder_batches()
+    forms = peers.pytorch_forms(model)
+    assert_agree(model, forms, batches[0][0])
+    steps = {name: forward_backward(form.train()) for name, form in forms.items()}
+    step = rotate(forward_backward(model.train()), batches)
+    compare("forward + backward", "BERT head", step, rotating(steps, batches), target=6)
+
+
+@torch.no_grad()
+def test_encoder_head_inference(compare):
+    model, texts = encoder_head().eval(), [x.detach() for x, _ in encoder_batches()]
+    forms = peers.pytorch_forms(model) | peers.runtimes(peers.Conv1d(model), texts[0])
+    assert_agree(model, forms, texts[0])
+    target = 3 if HAS_MATRIX_UNITS else None
+    compare("eval()", "BERT head", rotate(model, texts), rotating(forms, texts), target=target)
 
 
 @each(REAL)

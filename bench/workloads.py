@@ -13,10 +13,13 @@ import torch
 from torch import Tensor
 
 import fastcnn
+from fastcnn.backends import cpu
+from fastcnn.backends.support.matrix_units import bfloat16_speedup
 from fastcnn.datafiles.dataset import read_training_file
 
 DATA = Path(os.environ["FASTCNN_DATA"]) if os.environ.get("FASTCNN_DATA") else None
 SOURCE = "real text" if DATA else "Zipf ids (FASTCNN_DATA is not set)"
+HAS_MATRIX_UNITS = bfloat16_speedup(cpu.level) > 0
 CLASSES = 10
 TITLES = "thucnews_titles"
 FILES = {
