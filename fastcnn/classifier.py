@@ -1,6 +1,7 @@
 """Texts in, labels out, by scikit-learn's conventions."""
 
 import math
+import numbers
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -262,8 +263,8 @@ def load(
         memory_budget: the most bytes that a TextCNN keeps for the tokens it has seen. A smaller
             one gives the same results more slowly.
     """
-    if not 0 <= memory_budget < math.inf:
-        raise ValueError(f"memory_budget must be a number of bytes from 0, not {memory_budget}")
+    if not (isinstance(memory_budget, numbers.Real) and 0 <= float(memory_budget) < math.inf):
+        raise ValueError(f"memory_budget must be a number of bytes from 0, not {memory_budget!r}")
     model = storage.load(folder, tokenizer, device=device, memory_budget=int(memory_budget))
     settings = {name: value for name, value in model.settings.items() if name in SETTINGS}
     if (text := getattr(model.encoder, "tokenizer", None)) is not None:

@@ -18,6 +18,7 @@ struct Context {
   RouteProbe* route_probe = nullptr;
   const MatrixUnits* matrix_units = nullptr;  // null if there are none: see matrix_units.h
   bool gives_bfloat16 = false;                // the results will be rounded, so products may be too
+  bool may_round = false;  // the results only steer training, so four digits of a product will do
 
   // The vectorised routines that compute in float or double.
   template <class T>

@@ -42,11 +42,11 @@ void read(TrainedTextCnn& network, const Array<int32_t>& ids) {
   network.read(ids.data(), ids.shape(0), ids.shape(1));
 }
 
-Floats forward(TrainedTextCnn& network, float dropout, uint32_t seed) {
+Floats forward(TrainedTextCnn& network, float dropout, uint32_t seed, bool may_round) {
   Floats logits({py::ssize_t(network.texts()), py::ssize_t(network.classes())});
   {
     const WithoutGil unlocked;
-    network.forward({dropout, seed}, logits.mutable_data());
+    network.forward({dropout, seed}, may_round, logits.mutable_data());
   }
   return logits;
 }

@@ -34,9 +34,11 @@ def default_dev_fraction(rows: int) -> float:
     return min(0.05, 2000 / rows)
 
 
-def default_settings(rows: int, mean_length: float, is_multi: bool) -> dict[str, Any]:
-    """The recipe for `rows` training texts of `mean_length` tokens; docs/accuracy.md explains."""
-    tokens = rows * mean_length
+def default_settings(
+    rows: int, tokens: int, distinct_tokens: int, is_multi: bool, given_epochs: int | None
+) -> dict[str, Any]:
+    """The recipe for `rows` training texts with `tokens` in all; docs/accuracy.md explains."""
+    mean_length = tokens / rows
     # A longer text says the same thing more often, so more of it can be hidden.
     token_dropout = min(max(0.06 * math.log2(max(mean_length, 1) / 7), 0.03), 0.4)
     settings = {
@@ -52,10 +54,13 @@ def default_settings(rows: int, mean_length: float, is_multi: bool) -> dict[str,
     else:
         # With this much data more filters gain little, and every one costs time in prediction.
         settings |= {"num_filters": (128, 96, 64), "dropout": 0.1, "pair_dropout": 0.1}
-        settings |= {"adversarial": 0.25}
+        # The second pass doubles the time, and gains only where many tokens are rare.
+        settings |= {"adversarial": 0.25 if tokens < 100 * distinct_tokens else 0.0}
         batch_size, epochs = 128, 4 if tokens < 10_000_000 else 2
     if mean_length > 200:
         settings |= {"kernel_sizes": (1, 2), "num_filters": (512, 128), "pair_dropout": 0.1}
+    if given_epochs == 1:
+        settings |= {"adversarial": 0.0}  # no text is met twice, so none can be learned by heart
     least_steps = 1000 if is_multi else 400
     epochs = min(max(epochs, round(least_steps / math.ceil(rows / batch_size))), 60)
     return {**settings, "batch_size": batch_size, "epochs": epochs}

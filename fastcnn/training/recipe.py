@@ -226,9 +226,10 @@ class Choices:
         if self._follows_data:
             self._settings.setdefault("dev_fraction", default_dev_fraction(rows))
 
-    def suit_texts(self, rows: int, mean_length: float, is_multi: bool) -> None:
+    def suit_texts(self, rows: int, tokens: int, distinct_tokens: int, is_multi: bool) -> None:
         if self._follows_data:
-            defaults = default_settings(rows, mean_length, is_multi)
+            epochs = self._settings.get("epochs")
+            defaults = default_settings(rows, tokens, distinct_tokens, is_multi, epochs)
             self._settings = _overridden(defaults, self._settings)
 
     def recipe(self, **found: Any) -> Recipe:

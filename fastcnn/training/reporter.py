@@ -37,7 +37,8 @@ class Reporter:
         """Open the bar and the logs, for `count_step` and `record`."""
         with contextlib.ExitStack() as opened:
             if self._tensorboard is not None:
-                require("tensorboard", "writing logs")
+                for package in ("torch", "tensorboard"):
+                    require(package, "writing TensorBoard's logs")
                 from torch.utils.tensorboard import SummaryWriter
 
                 writer = SummaryWriter(self._tensorboard, purge_step=first_step + 1)

@@ -11,6 +11,7 @@ import fastcnn
 from fastcnn import Classifier
 from fastcnn.runtime.examples import Examples
 from fastcnn.training import checkpoint
+from fastcnn.training.recipe import Choices
 from fastcnn.training.splits import hold_out
 from fastcnn.training.textcnn.learner import TextCNNLearner
 from fastcnn.training.trainer import Trainer
@@ -154,6 +155,17 @@ def test_a_damaged_checkpoint_is_named(tmp_path):
     state.write_bytes(state.read_bytes()[:-1])
     with pytest.raises(ValueError, match=r"state\.safetensors is damaged"):
         classifier.fit(TEXTS, LABELS, checkpoint=state, resume=True)
+
+
+@pytest.mark.parametrize(
+    ("rows", "distinct_tokens", "epochs", "size"),
+    [(5000, 500, None, 0.5), (5000, 500, 1, 0), (50_000, 50_000, 2, 0.25), (50_000, 5000, 2, 0)],
+)
+def test_the_second_pass_is_made_where_it_gains(rows, distinct_tokens, epochs, size):
+    for given, expected in ((None, size), (0.1, 0.1)):
+        choices = Choices(None, {"epochs": epochs, "adversarial": given})
+        choices.suit_texts(rows, 20 * rows, distinct_tokens, is_multi=False)
+        assert choices.recipe().adversarial == expected
 
 
 def test_other_widths_share_the_default_filters():

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import fastcnn
+from fastcnn.backends import cpu
 from fastcnn.networks.architecture import TABLE
 from fastcnn.runtime.labels import SETS, Labels
 from fastcnn.training.machine import Machine
@@ -56,6 +57,7 @@ def test_steps_follow_plain_pytorch(kind, classes, texts, length, settings, adve
     network, recipe, sizes, firsts = make_network(
         kind, classes, adversarial=adversarial, **settings
     )
+    network.may_round = False
     shape = (recipe.embed_dim, classes, recipe.kernel_sizes, recipe.num_filters, 0.0)
     plain = fastcnn.reference.TextCNN(None, *shape, padding=sizes["padding"]).double()
     start = {name: torch.tensor(array).double() for name, array in network.parameters().items()}
@@ -98,6 +100,7 @@ def test_steps_follow_plain_pytorch(kind, classes, texts, length, settings, adve
 @NETWORKS
 def test_dropout_drops_its_share_anew_for_each_seed_and_stops_those_gradients(kind):
     network, *_ = make_network(kind, classes=64, kernel_sizes=(1,), num_filters=64, dropout=0.3)
+    network.may_round = False
     identity = {"fc.weight": np.eye(64), "fc.bias": np.zeros(64), "convs.0.bias": np.full(64, 9)}
     network.load_parameters({name: array.astype(np.float32) for name, array in identity.items()})
     network.read(np.full((300, 1), 7, np.int32))
@@ -112,6 +115,26 @@ def test_dropout_drops_its_share_anew_for_each_seed_and_stops_those_gradients(ki
     network.backward((other == 0).astype(np.float32))
     network.step(1)
     np.testing.assert_array_equal(network.parameters()[TABLE], before)
+
+
+@pytest.mark.skipif(cpu.level != "avx2", reason="only here are int16 products surely faster")
+@pytest.mark.parametrize("dim", [32, 128, 301])
+def test_training_passes_round_to_int16_and_others_do_not(dim):
+    network, *_ = make_network(NativeTextCNN, embed_dim=dim, num_filters=(150, 70, 41), padding=1)
+    table, random = network.parameters()[TABLE], np.random.default_rng(0)
+    table *= np.exp(random.normal(size=(len(table), 1)))
+    network.read(random.integers(len(table), size=(40, 15), dtype=np.int32))
+    exact, rounded = network.forward(None), network.forward(0)
+    assert 1e-5 < np.linalg.norm(rounded - exact) / np.linalg.norm(exact) < 3e-4
+    network.may_round = False
+    np.testing.assert_array_equal(network.forward(0), exact)
+
+
+def test_a_vector_that_int16_cannot_hold_reaches_the_logits():
+    network, *_ = make_network(NativeTextCNN, embed_dim=128)
+    network.parameters()[TABLE][5, 0] = np.nan
+    network.read(np.arange(150, dtype=np.int32).reshape(10, 15))
+    assert np.isnan(network.forward(0)).any(1).tolist() == [True] + [False] * 9
 
 
 def test_the_native_network_refuses_what_does_not_fit():

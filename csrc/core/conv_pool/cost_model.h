@@ -86,6 +86,10 @@ Route choose_route(const Context& context, const Filters<T>& layer, const Chunk&
     return (rows + packing) * per_row + transposing;
   };
   if (can_screen) consider(Route::screened, screened());
+  if (can_screen && context.may_round && screened() < kNever) {
+    const double rows = screening_cost(distinct, 0, 0, dim, taps) + 2.0 * distinct / dim;
+    consider(Route::int16, (rows + packing) * per_row + transposing + adding);
+  }
   if (!has_units) return best.second;
 
   const int64_t calls = ceil_div(layer.count, kLargestBlock) * ceil_div(distinct, kProductRows);

@@ -48,7 +48,7 @@ struct Gathered {
       return std::count(routes.begin(), routes.end(), route);
     };
     if (taking(Route::bfloat16) < routes.size()) rows = Rows<T>(context, texts, chunk.ids);
-    if (taking(Route::bfloat16) + taking(Route::projected) < routes.size()) {
+    if (taking(Route::bfloat16) + taking(Route::projected) + taking(Route::int16) < routes.size()) {
       by_position.resize(chunk.slots.size());
       std::transform(chunk.slots.begin(), chunk.slots.end(), by_position.begin(),
                      [&](int32_t slot) { return rows.pointers[slot]; });
@@ -58,7 +58,7 @@ struct Gathered {
         return QuantizedRows(context.threads, *screen_at(context.level), units, rows.pointers,
                              texts.dim);
       };
-      if (taking(Route::screened)) in_int16 = quantized(nullptr);
+      if (taking(Route::screened) || taking(Route::int16)) in_int16 = quantized(nullptr);
       if (taking(Route::screened_in_bfloat16)) in_bfloat16 = quantized(context.matrix_units);
       if (taking(Route::bfloat16)) narrow = narrow_embeddings(context, texts, chunk.ids);
     }
@@ -82,6 +82,10 @@ struct Pooler {
       if (route == Route::bfloat16) {
         project_in_bfloat16(block);
         return route;
+      }
+      if (route == Route::int16) {
+        if (project_in_int16(block)) return route;
+        route = Route::projected;
       }
       if (is_screened(route)) {
         const QuantizedRows& quantized =
@@ -107,6 +111,17 @@ struct Pooler {
     kernels.pack(block.weights, block.count, block.width, dim, block.conv1d, panel, columns);
     kernels.project(gathered.rows.pointers.data(), count, dim, panel, columns, columns, projected);
     pool(gathered.chunk, block, projected, count, columns);
+  }
+
+  bool project_in_int16(const Filters<float>& block) const {
+    const int64_t count = gathered.chunk.ids.size(), columns = block.columns(kernels.lanes);
+    const Scratch memory(count * columns * sizeof(float) + kOverread);
+    float* const projected = memory.as<float>();
+    if (!project_rounded(*screen_at(context.level), gathered.in_int16, block, dim, projected)) {
+      return false;
+    }
+    pool(gathered.chunk, block, projected, count, columns);
+    return true;
   }
 
   void project_in_bfloat16(const Filters<float>& block) const {

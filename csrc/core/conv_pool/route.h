@@ -15,6 +15,8 @@ enum class Route {
   screened_in_bfloat16,  // bit for bit as `screened` and `direct`
   bfloat16,              // as `projected`, with products in bfloat16: only for results in that type
   product_gradients,     // of the backward pass, and forced by `bfloat16`: see product_gradients.h
+  // As `projected`, with the screen's int16 products as they are: only if `Context::may_round`.
+  int16,
 };
 
 struct RouteProbe {

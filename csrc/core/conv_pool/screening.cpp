@@ -122,6 +122,20 @@ QuantizedRows::QuantizedRows(Threads threads, const Screen& screen, const Matrix
   }
 }
 
+bool project_rounded(const Screen& screen, const QuantizedRows& rows, const Filters<float>& block,
+                     int64_t dim, float* projected) {
+  const ScaledFilters scaled(screen, block, dim);
+  if (rows.scales.empty() || !scaled.can_screen) return false;
+  project_in_int16(screen, rows, block, scaled.scales, dim, reinterpret_cast<int32_t*>(projected));
+  std::vector<float> by_column(block.columns(screen.lanes));
+  for (int64_t tap = 0; tap < block.width; ++tap) {
+    std::copy_n(scaled.scales, block.count, by_column.begin() + tap * block.count);
+  }
+  screen.to_floats(projected, rows.scales.data(), rows.scales.size(), by_column.data(),
+                   by_column.size());
+  return true;
+}
+
 bool screen_block(const Screen& screen, const Chunk& chunk, const float* const* rows,
                   const QuantizedRows& quantized, const Filters<float>& block, int64_t dim,
                   float* features, int32_t* windows, int64_t stride) {

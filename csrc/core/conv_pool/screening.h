@@ -31,6 +31,11 @@ struct QuantizedRows {
                 const std::vector<const float*>& rows, int64_t dim);
 };
 
+// The projections [rows, columns] of int16 rows, unscaled to floats. Returns false if a value is
+// not finite.
+bool project_rounded(const Screen& screen, const QuantizedRows& rows, const Filters<float>& block,
+                     int64_t dim, float* projected);
+
 // Pools filters [count, width, dim] over `rows`, which is by position. Returns false if a value is
 // not finite or too many windows are close to the best: scoring them all then gives the same
 // result.

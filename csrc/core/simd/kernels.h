@@ -186,6 +186,9 @@ struct Screen {
   float (*round_to_bfloat16)(const float* row, int64_t dim, float factor, BFloat16* rounded);
   // Converts `count` values, a multiple of `lanes`, and returns the largest magnitude among them.
   float (*to_integers)(const BFloat16* values, int64_t count, int32_t* integers);
+  // Turns int32 [rows, columns] into floats in place, times their row's and their column's scale.
+  void (*to_floats)(float* values, const float* row_scales, int64_t rows,
+                    const float* column_scales, int64_t columns);
   decltype(Kernels<int32_t>::pack) pack;
   decltype(Kernels<int32_t>::project) project;
   // Lists the windows that may be a filter's best. Returns their number, or -1 if over capacity.

@@ -18,9 +18,9 @@ namespace {
 
 #ifdef __x86_64__
 #include "screen.h"
-constexpr Screen kScreenRoutines = {kLanes<float>,     squared_length, quantize,
-                                    round_to_bfloat16, to_integers,    pack<int32_t>,
-                                    project<int32_t>,  shortlist,      score_candidates};
+constexpr Screen kScreenRoutines = {
+    kLanes<float>, squared_length, quantize,         round_to_bfloat16, to_integers,
+    to_floats,     pack<int32_t>,  project<int32_t>, shortlist,         score_candidates};
 constexpr const Screen* kScreen = &kScreenRoutines;
 #else
 constexpr const Screen* kScreen = nullptr;

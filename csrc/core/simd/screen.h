@@ -78,6 +78,17 @@ inline float to_integers(const BFloat16* values, int64_t count, int32_t* integer
   return most;
 }
 
+inline void to_floats(float* values, const float* row_scales, int64_t rows,
+                      const float* column_scales, int64_t columns) {
+  for (int64_t row = 0; row < rows; ++row, values += columns) {
+    const float row_scale = row_scales[row];
+    for (int64_t c = 0; c < columns; c += kLanes<float>) {
+      const Vec<float> value = __builtin_convertvector((Vec<int32_t>)load(values + c), Vec<float>);
+      store(values + c, value * row_scale * load(column_scales + c));
+    }
+  }
+}
+
 inline int64_t shortlist(const ShortlistJob& job) {
   constexpr int lanes = kLanes<float>;
   int64_t found = 0;

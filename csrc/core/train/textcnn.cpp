@@ -12,8 +12,10 @@ void TrainedTextCnn::read(const int32_t* ids, int64_t texts, int64_t length) {
   windows_ = Scratch(texts * classifier_.features * sizeof(int32_t));
 }
 
-void TrainedTextCnn::forward(const Dropout& dropout, float* logits) {
-  conv_pool_forward(context_, table_.texts(), layers_, features_.as<float>(),
+void TrainedTextCnn::forward(const Dropout& dropout, bool may_round, float* logits) {
+  Context context = context_;
+  context.may_round = may_round;
+  conv_pool_forward(context, table_.texts(), layers_, features_.as<float>(),
                     windows_.as<int32_t>());
   classifier_.forward(context_, dropout, features_.as<float>(), texts(), logits);
   kept_scale_ = dropout.kept_scale();
@@ -31,10 +33,15 @@ void TrainedTextCnn::backward(const float* logit_gradient) {
   const Texts texts = table_.texts();
   const Winners<float> winners(context_, texts, layers_, feature_gradient.as<float>(),
                                windows_.as<int32_t>(), BatchTable::kPadding, false);
-  dense_table_gradient(winners, table_.add_gradient(), false);
+  float* const table_gradient = table_.add_gradient();
   std::vector<float*> filters;
   for (const auto& layer : layers_) filters.push_back(gradient_of(layer.weights));
-  filter_gradients(winners, filters, gradient_of(layers_[0].bias));
+  // Side by side, each gradient keeps its rows in one core's cache. On two cores that beat sharing
+  // out first one and then the other. Further threads join the loops inside.
+  winners.threads.run_tasks(2, [&](int64_t task) {
+    task == 0 ? dense_table_gradient(winners, table_gradient, false)
+              : filter_gradients(winners, filters, gradient_of(layers_[0].bias));
+  });
 }
 
 void TrainedTextCnn::step(const AdamW& adam, float table_rate) {

@@ -25,7 +25,7 @@ class TrainedTextCnn {
   int64_t classes() const { return classifier_.classes; }
 
   void read(const int32_t* ids, int64_t texts, int64_t length);
-  void forward(const Dropout& dropout, float* logits);
+  void forward(const Dropout& dropout, bool may_round, float* logits);
   void backward(const float* logit_gradient);
   void move_against(float size) { table_.move_along_gradient(size); }
   void step(const AdamW& adam, float table_rate);

@@ -50,7 +50,7 @@ def prepare(
     corpus = Corpus.read(tokenizer, texts, choices["max_length"], machine.workers)
     if not len(corpus.texts.ids):
         raise ValueError("the training texts have no tokens")
-    choices.suit_texts(len(texts), float(corpus.texts.lengths.mean()), labels.is_multi)
+    choices.suit_texts(len(texts), len(corpus.texts.ids), len(corpus.tokens), labels.is_multi)
     found: dict[str, Any] = {} if tokenizer.name == CUSTOM else {"tokenizer": tokenizer.name}
 
     pairs = 0 if choices["embedding"] == "frozen" else choices["max_pairs"]

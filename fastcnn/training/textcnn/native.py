@@ -34,6 +34,9 @@ def _end_to_end(arrays: State) -> tuple[Floats, State]:
 
 
 class NativeTextCNN(TextCNNNetwork):
+    # Lets training passes multiply in int16 where that is faster, which is right to four digits.
+    may_round = True
+
     def __init__(
         self,
         recipe: Recipe,
@@ -75,7 +78,9 @@ class NativeTextCNN(TextCNNNetwork):
         self._native.read(ids)
 
     def forward(self, seed: int | None) -> Floats:
-        return self._native.forward(0 if seed is None else self._recipe.dropout, seed or 0)
+        if seed is None:
+            return self._native.forward(0, 0, False)
+        return self._native.forward(self._recipe.dropout, seed, self.may_round)
 
     def backward(self, logit_gradient: Floats) -> None:
         self._native.backward(logit_gradient)
