@@ -68,7 +68,7 @@ def kernels() -> Iterator[tuple[str, str, float, Call]]:
         table, weights = model.embedding.weight, [conv.weight for conv in model.convs]
         inputs = ConvInputs(ids, table, None, weights, [0] * 6)
         per_row = 2 * sum(w.numel() for w in weights)
-        forward = (inputs, [], None, torch.float32)
+        forward = (inputs, [], None, torch.float32, True)
         name = "Projection" if workload is REAL[0] else "Screened projection"
         flops = per_row * len(ids.unique())
         yield (

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fastcnn import backends
 from fastcnn.arguments import checks
+from fastcnn.arguments.activations import Activation, activated, check_activation, is_relu
 from fastcnn.arguments.padding import Padding, flat_sides
 from fastcnn.backends.records import ConvInputs, LrnOptions
 from fastcnn.ops.conv_pool import Options, differentiable, forward
@@ -31,11 +32,13 @@ def embed_conv_pool(
     padding_idx: int | None = None,
     sparse: bool = False,
     static_table: Tensor | None = None,
+    activation: Activation = "relu",
 ) -> Tensor:
-    """Embedding, one convolution per weight, ReLU and max over positions: [B, total filters].
+    """Embedding, one convolution per weight, activation and max over positions: [B, all filters].
 
     Args:
         ids: int64 or int32 [B, L]. A text shorter than a filter is completed with zero vectors.
+            With more leading dimensions, as in [B, words, L], the result has those too.
         table: [V, D].
         weights: each [F, D, k] as in Conv1d, or [F, 1, k, D] as in Conv2d.
         biases: each [F] or None.
@@ -44,10 +47,11 @@ def embed_conv_pool(
         padding_idx: a row that is used as stored but gets no gradient.
         sparse: give `table` a sparse gradient.
         static_table: a frozen second channel [V, D], read by the same filters.
+        activation: None, a name such as "tanh", or any elementwise function that never decreases.
     """
     if ids is None:
         raise TypeError("ids must be a tensor, not None")
-    options = (lengths, padding, padding_idx, sparse, static_table)
+    options = (lengths, padding, padding_idx, sparse, static_table, activation)
     return conv_pool_windows(ids, table, weights, biases, *options)[0]
 
 
@@ -58,9 +62,10 @@ def conv_pool(
     *,
     lengths: Tensor | None = None,
     padding: Padding = 0,
+    activation: Activation = "relu",
 ) -> Tensor:
     """`embed_conv_pool` for vectors [B, L, D] that are already embedded."""
-    return conv_pool_windows(None, x, weights, biases, lengths, padding)[0]
+    return conv_pool_windows(None, x, weights, biases, lengths, padding, activation=activation)[0]
 
 
 def conv_pool_windows(
@@ -73,8 +78,33 @@ def conv_pool_windows(
     padding_idx: int | None = None,
     sparse: bool = False,
     static_table: Tensor | None = None,
+    activation: Activation = "relu",
 ) -> tuple[Tensor, Tensor]:
     """The features and each one's window. With no ids, `table` is the float input."""
+    check_activation(activation)
+    options = (padding, padding_idx, sparse, static_table, is_relu(activation))
+    source, inner = (table, 2) if ids is None else (ids, 1)
+    if not isinstance(source, Tensor) or source.dim() <= inner + 1:
+        features, windows = _conv_pool(ids, table, weights, biases, lengths, *options)
+        return activated(features, activation), windows
+    texts, lengths, leading = checks.flat_batch(source, lengths, inner)
+    ids, table = (None, texts) if ids is None else (texts, table)
+    features, windows = _conv_pool(ids, table, weights, biases, lengths, *options)
+    return activated(features, activation).unflatten(0, leading), windows.unflatten(0, leading)
+
+
+def _conv_pool(
+    ids: Tensor | None,
+    table: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor | None] | None,
+    lengths: Tensor | None,
+    padding: Padding,
+    padding_idx: int | None,
+    sparse: bool,
+    static_table: Tensor | None,
+    relu: bool,
+) -> tuple[Tensor, Tensor]:
     ids = _check_source(ids, table, static_table, padding_idx)
     device = table.device
     device_type = device.type
@@ -89,7 +119,7 @@ def conv_pool_windows(
     if backend == backends.REFERENCE:
         checks.values(ids, table.shape[0], lengths)
         x = table if ids is None else reference.embed(ids, table, static_table, padding_idx, sparse)
-        return reference.conv_pool_windows(x, weights, biases, lengths, padding)
+        return reference.pool_with_sides(x, weights, biases, lengths, sides, relu)
 
     all_biases: Any = biases if bias_count == len(weights) else []
     if 0 < bias_count < len(weights):  # the kernels take a bias for every weight, or none at all
@@ -97,11 +127,11 @@ def conv_pool_windows(
         all_biases = [w.new_zeros(w.shape[0]) if bias is None else bias for w, bias in pairs]
     if not torch.is_grad_enabled():
         inputs = ConvInputs(ids, table, static_table, weights, sides)
-        return forward(backend, inputs, all_biases, lengths, dtype)
+        return forward(backend, inputs, all_biases, lengths, dtype, relu)
     if static_table is not None and static_table.requires_grad:
         raise ValueError("static_table is a frozen channel, but it has requires_grad=True")
     pad_row = -1 if padding_idx is None else padding_idx % table.shape[0]
-    options = Options(backend, sides, dtype, pad_row, sparse)
+    options = Options(backend, sides, dtype, pad_row, sparse, relu)
     return differentiable(options, ids, lengths, static_table, table, *weights, *all_biases)
 
 
@@ -159,6 +189,9 @@ def local_response_norm(
     x: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
 ) -> Tensor:
     """As `torch.nn.functional.local_response_norm`. A channels-last input is not copied."""
+    if isinstance(x, torch.fx.Proxy):  # recorded as one call, as PyTorch's function is
+        arguments = (x, size, alpha, beta, k)
+        return x.tracer.create_proxy("call_function", local_response_norm, arguments, {})
     checks.lrn_arguments(x, size, smallest_size=1)
     backend = backends.choose(x.device.type, x.dtype)
     if backend == backends.REFERENCE:

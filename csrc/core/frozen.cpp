@@ -71,15 +71,15 @@ class LocatedTexts {
     const Threads threads = context.threads.for_work(double(positions_) * stride_ / 16);
     const int64_t blocks = layout_.blocks.size();
     const auto pool_rows = kernels_at(context.level).pool_rows;
-    threads.run_ranges(size(), ceil_div(size(), 8 * threads.count() - 7),
-                       [&](int64_t begin, int64_t end) {
-                         const Scratch best(blocks * kRowBlockFilters * sizeof(float));
-                         for (int64_t i = begin; i < end; ++i) {
-                           pool_rows({&rows_[spans_[i].start], spans_[i].length, table_.storage,
-                                      layout_.blocks.data(), blocks, table_.packed,
-                                      best.as<float>(), features + i * layout_.features});
-                         }
-                       });
+    threads.run_ranges(
+        size(), ceil_div(size(), 8 * threads.count() - 7), [&](int64_t begin, int64_t end) {
+          const Scratch best(blocks * kRowBlockFilters * sizeof(float));
+          for (int64_t i = begin; i < end; ++i) {
+            pool_rows({&rows_[spans_[i].start], spans_[i].length, table_.storage,
+                       layout_.blocks.data(), blocks, table_.packed, best.as<float>(),
+                       features + i * layout_.features, table_.relu});
+          }
+        });
   }
 
  private:
@@ -186,6 +186,7 @@ void frozen_pack(const Context& context, const FrozenLayout& layout,
                  packed + layout.panel(layout.blocks[i]), layout.columns(layout.blocks[i]));
     std::copy_n(blocks[i].bias, blocks[i].count, packed + layout.blocks[i].bias);
   }
+  if (!layout.classes) return;
   kernels.pack(class_weight, layout.classes, 1, layout.features, false,
                packed + layout.class_panel(), layout.class_columns);
   std::copy_n(class_bias, layout.classes, packed + layout.class_bias());
@@ -211,7 +212,7 @@ void frozen_logits(const Context& context, const FrozenLayout& layout, const Fro
     const Scratch features(chunk.size() * layout.features * sizeof(float));
     chunk.pool(context, features.as<float>());
     frozen_classify(context, layout, table.packed, features.as<float>(), chunk.size(),
-                    logits + first * layout.classes);
+                    logits + first * layout.outputs());
     first += chunk.size();
   }
 }
@@ -223,6 +224,7 @@ void frozen_forward(const Context& context, const FrozenLayout& layout, const Fr
     for (auto& layer : layers) {
       layer.weights = std::exchange(filters, filters + layer.count * layer.width * layout.dim);
       layer.bias = std::exchange(filters, filters + layer.count);
+      layer.relu = table.relu;
     }
     const Scratch features(texts.batch * layout.features * sizeof(float));
     conv_pool_forward<float>(context, texts, layers, features.as<float>(), nullptr);
@@ -238,6 +240,7 @@ void frozen_forward(const Context& context, const FrozenLayout& layout, const Fr
 
 void frozen_classify(const Context& context, const FrozenLayout& layout, const float* packed,
                      const float* features, int64_t texts, float* logits) {
+  if (!layout.classes) return void(std::copy_n(features, texts * layout.features, logits));
   const Kernels<float>& kernels = context.kernels<float>();
   const double work = double(texts) * layout.features * layout.class_columns / kernels.lanes;
   context.threads.for_work(work).run_ranges(texts, kTextsPerTask, [&](int64_t begin, int64_t end) {

@@ -22,6 +22,9 @@ struct FrozenLayout {
   // `sizes` is dim, classes, and then each layer's filter count, width, left and right padding.
   FrozenLayout(const int64_t* sizes, int64_t count);
 
+  // Without classes there is no classifier, and the "logits" are the features.
+  int64_t outputs() const { return classes ? classes : features; }
+
   int64_t packed_size() const { return class_bias() + classes; }
 
   int64_t columns(const RowBlock& block) const {
@@ -51,6 +54,7 @@ struct FrozenTable {
   // By id: its row of projections, or a negative number. Others may be adding rows meanwhile.
   const int32_t* row_of;
   int32_t zero_row;  // the zero vector's
+  bool relu = true;  // if false, a feature is the plain maximum plus the bias
 };
 
 // What to do about the ids that are not in the table.
@@ -66,7 +70,7 @@ struct FrozenText {
   int64_t id_count, length;
 };
 
-// Writes `logits` [texts, classes]. Every id must be below `vocabulary_size`.
+// Writes `logits` [texts, outputs()]. Every id must be below `vocabulary_size`.
 void frozen_logits(const Context& context, const FrozenLayout& layout, const FrozenTable& table,
                    const Untabulated& untabulated, int64_t vocabulary_size,
                    const std::vector<FrozenText>& texts, float* logits);

@@ -32,13 +32,17 @@ Tensor frozen_tabulate(int64_t level, Tensor sizes, Tensor ids, Tensor table,
 // `projections` ends with the zero vector's row and a spare one, for the kernels to overread.
 Tensor frozen_forward(int64_t level, Tensor ids, std::optional<Tensor> lengths, Tensor sizes,
                       Tensor table, Tensor row_of, Tensor projections, Tensor packed,
-                      std::optional<Tensor> filters) {
+                      std::optional<Tensor> filters, bool relu) {
   const FrozenLayout layout = read_layout(sizes);
   const Texts texts = read_texts(ids, table, std::nullopt, lengths);
   const int32_t zero_row = projections.size(0) - 2;
-  const FrozenTable tabulated{read<float>(packed), read<void>(projections), storage_of(projections),
-                              read<int32_t>(row_of), zero_row};
-  const Tensor logits = allocate(table, {texts.batch, layout.classes}, ScalarType::Float);
+  const FrozenTable tabulated{read<float>(packed),
+                              read<void>(projections),
+                              storage_of(projections),
+                              read<int32_t>(row_of),
+                              zero_row,
+                              relu};
+  const Tensor logits = allocate(table, {texts.batch, layout.outputs()}, ScalarType::Float);
   fastcnn::frozen_forward(context_at(level), layout, tabulated, read<float>(filters), texts,
                           write<float>(logits));
   return logits;
@@ -53,7 +57,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fastcnn_cpu, m) {
       "Tensor[] biases, Tensor class_weight, Tensor class_bias, Tensor(a!) projections) -> Tensor");
   m.def(
       "frozen_forward(int level, Tensor ids, Tensor? lengths, Tensor sizes, Tensor table, "
-      "Tensor row_of, Tensor projections, Tensor constants, Tensor? filters) -> Tensor");
+      "Tensor row_of, Tensor projections, Tensor constants, Tensor? filters, bool relu) -> Tensor");
 }
 STABLE_TORCH_LIBRARY_IMPL(fastcnn_cpu, CPU, m) {
   m.impl("frozen_row_size", TORCH_BOX(&frozen_row_size));

@@ -41,6 +41,18 @@ def text_lengths(lengths: Tensor, batch: int, device: torch.device) -> Tensor:
     return lengths
 
 
+def flat_batch(
+    texts: Tensor, lengths: Tensor | None, inner: int
+) -> tuple[Tensor, Tensor | None, torch.Size]:
+    """Join the dimensions before the last `inner` into one, and return their sizes too."""
+    leading = texts.shape[:-inner]
+    if isinstance(lengths, Tensor):
+        if lengths.shape != leading:
+            raise ValueError(f"lengths has the shape {list(lengths.shape)}, not {list(leading)}")
+        lengths = lengths.flatten()
+    return texts.flatten(0, -inner - 1), lengths, leading
+
+
 def values(ids: Tensor | None, rows: int, lengths: Tensor | None = None) -> None:
     """The checks that kernels make as they read, for code made of PyTorch's own operators."""
     traced = torch.compiler.is_compiling() or torch.jit.is_tracing()

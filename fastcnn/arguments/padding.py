@@ -5,10 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
-Padding = int | str | Sequence[int | str]
+Padding = int | str | Sequence[int | str | tuple[int, int]]
 
 
-def sides(padding: int | str, width: int) -> tuple[int, int]:
+def sides(padding: int | str | tuple[int, int], width: int) -> tuple[int, int]:
+    if isinstance(padding, tuple) and len(padding) == 2:
+        return sides(padding[0], width)[0], sides(padding[1], width)[1]
     if padding == "valid":
         return 0, 0
     if padding == "same":

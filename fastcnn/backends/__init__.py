@@ -60,6 +60,11 @@ def choose(device_type: str, dtype: torch.dtype) -> str:
     return _choose(_request.name, device_type, dtype)
 
 
+def wanted() -> bool:
+    """False where only PyTorch's own operators will do, whatever the tensors."""
+    return _request.name != REFERENCE and not torch.jit.is_tracing()
+
+
 def takes(device_type: str) -> bool:
     """Whether the backend asked for, if any, is one for such tensors."""
     return _DEVICE_OF.get(_request.name, device_type) == device_type

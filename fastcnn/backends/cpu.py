@@ -41,11 +41,15 @@ def call(op: str, *arguments: Any) -> Any:
 
 
 def conv_pool_forward(
-    inputs: ConvInputs, biases: Sequence[Tensor], lengths: Tensor | None, dtype: torch.dtype
+    inputs: ConvInputs,
+    biases: Sequence[Tensor],
+    lengths: Tensor | None,
+    dtype: torch.dtype,
+    relu: bool,
 ) -> tuple[Tensor, Tensor]:
     ids, table, static_table, weights, padding = inputs
     arguments = (ids, table, static_table, weights, biases, lengths, padding, dtype)
-    return call("conv_pool_forward", *arguments, True)
+    return call("conv_pool_forward", *arguments, relu)
 
 
 def conv_pool_backward(
@@ -64,17 +68,18 @@ def conv_pool_backward(
 class _Tabulated:
     rows: int
     tensors: tuple[Tensor | None, ...]
+    relu: bool = True
 
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors if tensor is not None)
 
     def __call__(self, ids: Tensor, lengths: Tensor | None) -> Tensor:
-        return call("frozen_forward", ids, lengths, *self.tensors)
+        return call("frozen_forward", ids, lengths, *self.tensors, self.relu)
 
 
 def tabulate(network: Network, order: Tensor, memory_budget: int, dtype: torch.dtype) -> _Tabulated:
-    table, weights, biases, padding, class_weight, class_bias = network
+    table, weights, biases, padding, class_weight, class_bias, relu = network
     layout = [table.shape[1], len(class_weight)]
     for index, weight in enumerate(weights):
         layout += [len(weight), weight.shape[2], *padding[2 * index : 2 * index + 2]]
@@ -93,7 +98,7 @@ def tabulate(network: Network, order: Tensor, memory_budget: int, dtype: torch.d
     elif dtype == torch.float32:  # a bypass would not round as a half-precision table does
         rows = [weight if weight.dim() == 4 else weight.transpose(1, 2) for weight in weights]
         filters = torch.cat([t.flatten() for pair in zip(rows, biases, strict=True) for t in pair])
-    return _Tabulated(len(ids), (sizes, table, row_of, projections, packed, filters))
+    return _Tabulated(len(ids), (sizes, table, row_of, projections, packed, filters), relu)
 
 
 def lrn_forward(x: Tensor, options: LrnOptions) -> Tensor:

@@ -78,10 +78,15 @@ def _last_line(error: Exception) -> str:
 
 
 def conv_pool_forward(
-    inputs: ConvInputs, biases: Sequence[Tensor], lengths: Tensor | None, dtype: torch.dtype
+    inputs: ConvInputs,
+    biases: Sequence[Tensor],
+    lengths: Tensor | None,
+    dtype: torch.dtype,
+    relu: bool,
 ) -> tuple[Tensor, Tensor]:
     return _first_that_works(
-        inputs.table, lambda backend: backend.conv_pool_forward(inputs, biases, lengths, dtype)
+        inputs.table,
+        lambda backend: backend.conv_pool_forward(inputs, biases, lengths, dtype, relu),
     )
 
 

@@ -26,7 +26,7 @@ class Tabulated(Protocol):
         """All the memory that it holds."""
 
     def __call__(self, ids: Tensor, lengths: Tensor | None) -> Tensor:
-        """Logits in float32, [B, classes]. The batch may be empty."""
+        """Float32 logits, or the features if there are no classes. The batch may be empty."""
 
 
 class CharacterKernels(Protocol):
@@ -62,6 +62,7 @@ class Backend(Protocol):
         biases: Sequence[Tensor],
         lengths: Tensor | None,
         dtype: torch.dtype,
+        relu: bool,
     ) -> tuple[Tensor, Tensor]:
         """Return the features (`dtype`) and their windows (int32), both [B, total filters].
 
@@ -69,6 +70,7 @@ class Backend(Protocol):
         lengths: int64 [B], taken as at most L. A text of length n has the windows
             0 .. max(n + left + right - k, 0).
         dtype: the precision to multiply in, at least. Under autocast the inputs' may differ.
+        relu: if False, a feature is the highest score, whatever its sign.
 
         A feature's window is its first maximum, or -1 where ReLU gave 0. NaN beats everything.
         """
@@ -107,11 +109,14 @@ def network_logits(
     backend: Backend, network: Network, ids: Tensor, lengths: Tensor | None
 ) -> Tensor:
     """What a `Tabulated` network gives, from a backend's forward pass and with no table."""
+    classes, filters = network.class_weight.shape
     if not len(ids):
-        return network.class_bias.new_empty(0, len(network.class_bias))
+        return network.class_bias.new_empty(0, classes or filters)
     inputs = ConvInputs(ids, network.table, None, network.weights, network.padding)
     with torch.autocast(ids.device.type, enabled=False):
         features, _ = backend.conv_pool_forward(
-            inputs, network.biases, lengths, network.table.dtype
+            inputs, network.biases, lengths, network.table.dtype, network.relu
         )
+        if not classes:
+            return features
         return torch.addmm(network.class_bias, features, network.class_weight.T)

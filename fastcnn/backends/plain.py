@@ -1,7 +1,8 @@
 """The primitives of `interface` in PyTorch's own operators.
 
 New GPU kernels are checked against them, and they take over a call that no kernel can finish. A
-backward pass here starts from the forward pass of any backend, which autograd could not.
+backward pass here starts from the forward pass of any backend, which autograd could not, and can
+itself be differentiated.
 """
 
 from collections.abc import Sequence
@@ -24,18 +25,23 @@ def why_not(device_type: str, dtype: torch.dtype) -> None:
     """It runs anywhere."""
 
 
-def _vectors(inputs: ConvInputs) -> Tensor:
+def _vectors(inputs: ConvInputs, padding_idx: int = -1) -> Tensor:
     ids, table, static_table, _, _ = inputs
-    return table if ids is None else reference.embed(ids, table, static_table, None, False)
+    untrained = None if padding_idx < 0 else padding_idx
+    return table if ids is None else reference.embed(ids, table, static_table, untrained, False)
 
 
 def conv_pool_forward(
-    inputs: ConvInputs, biases: Sequence[Tensor], lengths: Tensor | None, dtype: torch.dtype
+    inputs: ConvInputs,
+    biases: Sequence[Tensor],
+    lengths: Tensor | None,
+    dtype: torch.dtype,
+    relu: bool,
 ) -> tuple[Tensor, Tensor]:
     checks.values(inputs.ids, inputs.table.shape[0], lengths)
     x = _vectors(inputs).to(dtype)
     filters = [w.to(dtype) for w in inputs.weights], [bias.to(dtype) for bias in biases] or None
-    features, windows = reference.pool_with_sides(x, *filters, lengths, inputs.padding)
+    features, windows = reference.pool_with_sides(x, *filters, lengths, inputs.padding, relu)
     return features.contiguous(), windows.contiguous()
 
 
@@ -43,7 +49,7 @@ def conv_pool_backward(
     inputs: ConvInputs, grad: Tensor, windows: Tensor, wanted: Wanted
 ) -> Gradients:
     ids, table, _, weights, padding = inputs
-    x = _vectors(inputs).to(grad.dtype)
+    x = _vectors(inputs, wanted.padding_idx).to(grad.dtype)
     x_grad = table.new_zeros(x.shape)
     flowing = grad.masked_fill(windows < 0, 0)
     counts = [len(weight) for weight in weights]
@@ -102,10 +108,10 @@ def lrn_backward(grad: Tensor, x: Tensor, options: LrnOptions) -> Tensor:
         def window_sums(terms: Tensor, *reach: int) -> Tensor:
             return F.pad(terms, (0, 0, *reach)).unfold(1, before + after + 1, 1).sum(-1)
 
-        base = window_sums(values * values, before, after).mul_(alpha / size).add_(k)
+        base = window_sums(values * values, before, after) * (alpha / size) + k
         direct = flowing / base.pow(beta)
         shares = window_sums(direct * values / base, after, before)
-        flowing = direct.addcmul_(values, shares, value=-2 * alpha / size * beta)
+        flowing = direct.addcmul(values, shares, value=-2 * alpha / size * beta)
     if pool:
         flowing = torch.zeros_like(source).scatter_(2, places, flowing.masked_fill(values <= 0, 0))
     return (flowing.mT if channels_last else flowing).to(x.dtype).contiguous()

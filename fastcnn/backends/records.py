@@ -10,7 +10,7 @@ TableGradient = Literal["none", "dense", "sparse"]
 
 
 class ConvInputs(NamedTuple):
-    """What both passes of lookup + convolutions + ReLU + max read.
+    """What both passes of lookup + convolutions + max read.
 
     ids: int64 [B, L], where L may be 0. None means that `table` is the input, [B, L, D].
     table: [V, D]. Rows of `static_table`, if given, are added to its rows.
@@ -95,8 +95,9 @@ class Network(NamedTuple):
     weights: list[Tensor]
     biases: list[Tensor]
     padding: list[int]
-    class_weight: Tensor  # [classes, total filters]
+    class_weight: Tensor  # [classes, total filters]. With no classes, it gives the features.
     class_bias: Tensor
+    relu: bool = True
 
     @property
     def nbytes(self) -> int:
@@ -107,5 +108,6 @@ class Network(NamedTuple):
         def moved(*tensors: Tensor) -> list[Tensor]:
             return [tensor.to(device, dtype) for tensor in tensors]
 
-        table, *head = moved(self.table, self.class_weight, self.class_bias)
-        return Network(table, moved(*self.weights), moved(*self.biases), self.padding, *head)
+        table, class_weight, class_bias = moved(self.table, self.class_weight, self.class_bias)
+        filters = (moved(*self.weights), moved(*self.biases), self.padding)
+        return Network(table, *filters, class_weight, class_bias, self.relu)

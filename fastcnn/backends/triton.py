@@ -86,23 +86,27 @@ class _Form(NamedTuple):
     tf32: bool
     dtype: torch.dtype
     whole: bool
+    relu: bool
+    classifies: bool
 
     def server(self, like: Tensor, masked: bool) -> "frozen.Server":
         kind = (self, like.get_device(), masked)
         server, checked = gpu.known.get(kind) or gpu.remember(
-            kind, frozen.Server(self.shapes, self.padding, self.dim, self.tf32, self.dtype)
+            kind,
+            frozen.Server(self.shapes, self.padding, self.dim, self.tf32, self.dtype, self.relu),
         )
         if not checked:
 
             def tabulate(network: Network, chosen: Tensor) -> Callable[..., Tensor]:
                 return partial(server.logits, self.fill(server, network, chosen))
 
-            self_check.frozen(tabulate, like, self.shapes, self.padding, self.whole, masked)
+            options = (self.whole, masked, self.relu, self.classifies)
+            self_check.frozen(tabulate, like, self.shapes, self.padding, *options)
             checked.add("frozen")
         return server
 
     def fill(self, server: "frozen.Server", network: Network, chosen: Tensor) -> "frozen.Served":
-        table, weights, biases, _, class_weight, class_bias = network
+        table, weights, biases, _, class_weight, class_bias, _ = network
         return server.tabulate(table, weights, biases, class_weight, class_bias, chosen)
 
 
@@ -130,8 +134,8 @@ def tabulate(network: Network, order: Tensor, memory_budget: int, dtype: torch.d
     table, shapes = network.table, tuple(weight.shape for weight in network.weights)
     chosen = order[: memory_budget // (bank.row_size(shapes) * dtype.itemsize)]
     whole = len(chosen) == len(table)
-    form = _Form(
-        shapes, tuple(network.padding), table.shape[1], convolutions_use_tf32(), dtype, whole
-    )
+    sizes = (shapes, tuple(network.padding), table.shape[1])
+    head = (network.relu, len(network.class_bias) > 0)
+    form = _Form(*sizes, convolutions_use_tf32(), dtype, whole, *head)
     with gpu.on_device(table.get_device()):
         return _Tabulated(form, form.fill(form.server(table, masked=False), network, chosen))

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fastcnn.arguments.activations import Activation
 from fastcnn.functional import conv_pool_windows
 from fastcnn.reference.textcnn import conv_padding, embed_layers, pool_layers
 from fastcnn.torch_private import has_hooks, weight_and_bias
@@ -18,14 +19,15 @@ def fused_features(
     *,
     lengths: Tensor | None = None,
     static_embedding: nn.Embedding | None = None,
+    activation: Activation = "relu",
 ) -> Tensor:
-    """`cat([relu(conv(embedding(ids))).max over positions for conv in convs])`, fused.
+    """`cat([activation(conv(embedding(ids))).max over positions for conv in convs])`, fused.
 
     `convs` are Conv1d(D, F, k) or Conv2d(1, F, (k, D)) layers. With `embedding=None`, `ids` is a
     float input [B, L, D]. `lengths` masks the padding, and `static_embedding` is a frozen second
     channel. Layers that the kernels cannot stand in for are called themselves, with a warning.
     """
-    return fused_windows(ids, embedding, static_embedding, convs, lengths)[0]
+    return fused_windows(ids, embedding, static_embedding, convs, lengths, activation)[0]
 
 
 def fused_windows(
@@ -34,11 +36,12 @@ def fused_windows(
     static_embedding: nn.Embedding | None,
     convs: Iterable[Any],
     lengths: Tensor | None,
+    activation: Activation,
 ) -> tuple[Tensor, Tensor]:
     convs = list(convs)
     if obstacle := find_obstacle([embedding, static_embedding], convs):
         warn_unfused(obstacle)
-        return pool_layers(embed_layers(x, embedding, static_embedding), convs, lengths)
+        return pool_layers(embed_layers(x, embedding, static_embedding), convs, lengths, activation)
     weights, biases, paddings = [], [], []
     for conv in convs:
         weight, bias = weight_and_bias(conv)
@@ -47,11 +50,10 @@ def fused_windows(
         paddings.append(conv_padding(conv))
     filters = (weights, biases, lengths, paddings)
     if embedding is None:
-        return conv_pool_windows(None, x, *filters)
+        return conv_pool_windows(None, x, *filters, activation=activation)
     static_table = None if static_embedding is None else static_embedding.weight
-    return conv_pool_windows(
-        x, embedding.weight, *filters, embedding.padding_idx, embedding.sparse, static_table
-    )
+    options = (embedding.padding_idx, embedding.sparse, static_table, activation)
+    return conv_pool_windows(x, embedding.weight, *filters, *options)
 
 
 def warn_unfused(obstacle: str) -> None:

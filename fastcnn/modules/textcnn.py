@@ -20,4 +20,4 @@ class TextCNN(reference.TextCNN):
         static_embedding: nn.Embedding | None,
         lengths: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
-        return fused_windows(x, embedding, static_embedding, self.convs, lengths)
+        return fused_windows(x, embedding, static_embedding, self.convs, lengths, self.activation)

@@ -1,4 +1,4 @@
-"""Lookup + convolutions + ReLU + global max-pool. Arguments are as in `backends.interface`.
+"""Lookup + convolutions + global max + optional ReLU. Arguments are as in `backends.interface`.
 
 A registered operator takes no records, so those of a traced call are taken apart and put together
 again. An eager call goes straight to the backend.
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fastcnn import backends
 from fastcnn.backends.records import ConvInputs, Gradients, TableGradient, Wanted
-from fastcnn.ops.registry import eager_apply, is_traced, refuse_second_derivatives, register
+from fastcnn.ops.registry import backward_backend, eager_apply, is_traced, register
 from fastcnn.torch_private import sparse_rows
 
 _INPUTS = "Tensor? ids, Tensor table, Tensor? static_table, Tensor[] weights, int[] padding"
@@ -30,6 +30,7 @@ def _forward(
     biases: Sequence[Tensor],
     lengths: Tensor | None,
     dtype: torch.dtype,
+    relu: bool,
 ) -> tuple[Tensor, Tensor]:
     if (inputs.table if inputs.ids is None else inputs.ids).shape[0] == 0:
         return _empty_outputs(inputs, dtype)
@@ -38,6 +39,7 @@ def _forward(
         [bias.contiguous() for bias in biases],
         None if lengths is None else lengths.contiguous(),
         dtype,
+        relu,
     )
 
 
@@ -71,6 +73,7 @@ def _forward_fake(
     biases: Sequence[Tensor],
     lengths: Tensor | None,
     dtype: torch.dtype,
+    relu: bool,
 ) -> tuple[Tensor, Tensor]:
     return _empty_outputs(inputs, dtype)
 
@@ -88,9 +91,10 @@ def _as_forward_operator(run: Callable[..., tuple[Tensor, Tensor]]) -> Callable[
         biases: list[Tensor],
         lengths: Tensor | None,
         dtype: torch.dtype,
+        relu: bool,
         *inputs: Any,
     ) -> tuple[Tensor, Tensor]:
-        return run(backend, ConvInputs(*inputs), biases, lengths, dtype)
+        return run(backend, ConvInputs(*inputs), biases, lengths, dtype, relu)
 
     return operator
 
@@ -116,7 +120,7 @@ def _as_backward_operator(run: Callable[..., Gradients]) -> Callable[..., Any]:
 
 forward_op = register(
     "conv_pool_forward(str backend, Tensor[] biases, Tensor? lengths, ScalarType dtype, "
-    f"{_INPUTS}) -> (Tensor, Tensor)",
+    f"bool relu, {_INPUTS}) -> (Tensor, Tensor)",
     _as_forward_operator(_forward),
     _as_forward_operator(_forward_fake),
 )
@@ -134,10 +138,11 @@ def forward(
     biases: Sequence[Tensor],
     lengths: Tensor | None,
     dtype: torch.dtype,
+    relu: bool,
 ) -> tuple[Tensor, Tensor]:
     if is_traced(inputs.table):
-        return forward_op(backend, biases, lengths, dtype, *inputs)
-    return _forward(backend, inputs, biases, lengths, dtype)
+        return forward_op(backend, biases, lengths, dtype, relu, *inputs)
+    return _forward(backend, inputs, biases, lengths, dtype, relu)
 
 
 def _traced_backward(
@@ -160,6 +165,7 @@ class Options(NamedTuple):
     dtype: torch.dtype
     padding_idx: int
     sparse: bool
+    relu: bool
 
 
 class ConvPool(torch.autograd.Function):
@@ -178,7 +184,9 @@ class ConvPool(torch.autograd.Function):
         ctx.options, widths = options, len(options.padding) // 2
         weights, biases = list(parameters[:widths]), list(parameters[widths:])
         inputs = ConvInputs(ids, table, static_table, weights, options.padding)
-        features, windows = forward(options.backend, inputs, biases, lengths, options.dtype)
+        features, windows = forward(
+            options.backend, inputs, biases, lengths, options.dtype, options.relu
+        )
         ctx.save_for_backward(windows, ids, table, static_table, *weights)
         ctx.mark_non_differentiable(windows)
         ctx.set_materialize_grads(False)
@@ -186,7 +194,6 @@ class ConvPool(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, ...]:
-        refuse_second_derivatives()
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
         options: Options = ctx.options
@@ -197,7 +204,7 @@ class ConvPool(torch.autograd.Function):
         wanted = Wanted(form, options.padding_idx, need_weights, any(need_biases))
         inputs = ConvInputs(ids, table, static_table, weights, options.padding)
         run = _traced_backward if is_traced(grad) else _backward
-        grads = run(options.backend, inputs, grad, windows, wanted)
+        grads = run(backward_backend(options.backend), inputs, grad, windows, wanted)
 
         table_grad = grads.table
         if table_grad is not None and grads.rows is not None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastcnn import backends
 from fastcnn.backends.records import LrnOptions
-from fastcnn.ops.registry import eager_apply, is_traced, refuse_second_derivatives, register
+from fastcnn.ops.registry import backward_backend, eager_apply, is_traced, register
 
 _OPTIONS = "bool channels_last, int pool, int size, float alpha, float beta, float k"
 
@@ -57,11 +57,10 @@ class LRN(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        refuse_second_derivatives()
         (x,) = ctx.saved_tensors
         if is_traced(grad):
             return backward_op(ctx.backend, grad, x, *ctx.options), None, None
-        return _backward(ctx.backend, grad, x, ctx.options), None, None
+        return _backward(backward_backend(ctx.backend), grad, x, ctx.options), None, None
 
 
 _apply_eagerly = eager_apply(LRN)

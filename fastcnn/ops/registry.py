@@ -33,9 +33,14 @@ def eager_apply(function: Any) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply
 
 
+def backward_backend(forward_backend: str) -> str:
+    """With create_graph=True, the backward pass must be made of operators that autograd knows."""
+    return "plain" if torch.is_grad_enabled() else forward_backend
+
+
 def refuse_second_derivatives() -> None:
     if torch.is_grad_enabled():
         raise RuntimeError(
-            "fastcnn's kernels have no second derivatives (create_graph=True): "
+            "the character net's kernels have no second derivatives (create_graph=True): "
             'run the forward pass under fastcnn.use_backend("reference")'
         )

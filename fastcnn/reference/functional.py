@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastcnn.arguments import checks
+from fastcnn.arguments.activations import Activation, activated, check_activation, is_relu
 from fastcnn.arguments.padding import Padding, flat_sides
 from fastcnn.torch_private import constant_when_compiled
 
@@ -27,25 +29,17 @@ def lengthen(x: Tensor, length: int) -> Tensor:
     return x if x.shape[1] > length else F.pad(x, (0, 0, 0, length - x.shape[1]))
 
 
-def relu_max(scores: Tensor, lengths: Tensor | None, reach: int) -> tuple[Tensor, Tensor]:
+def best_windows(
+    scores: Tensor, lengths: Tensor | None, reach: int, relu: bool
+) -> tuple[Tensor, Tensor]:
     """Pool [B, F, T]. With `lengths`, a text's last window is `length + reach`, or its first."""
-    scores = F.relu(scores)
+    scores = F.relu(scores) if relu else scores
     if lengths is not None:
         last = (lengths + reach).clamp(min=0)[:, None, None]
-        scores = scores.masked_fill(torch.arange(scores.shape[2], device=last.device) > last, -1)
+        hidden = torch.arange(scores.shape[2], device=last.device) > last
+        scores = scores.masked_fill(hidden, -torch.inf)
     features, windows = scores.max(dim=2)
-    return features, windows.masked_fill(features <= 0, -1).int()
-
-
-def conv_pool_windows(
-    x: Tensor,
-    weights: Sequence[Tensor],
-    biases: Sequence[Tensor | None] | None,
-    lengths: Tensor | None,
-    padding: Padding,
-) -> tuple[Tensor, Tensor]:
-    """The features and the window that each came from."""
-    return pool_with_sides(x, weights, biases, lengths, flat_sides(padding, weights))
+    return features, (windows.masked_fill(features <= 0, -1) if relu else windows).int()
 
 
 def conv1d_operands(x: Tensor, weight: Tensor, left: int, right: int) -> tuple[Tensor, Tensor]:
@@ -60,14 +54,15 @@ def pool_with_sides(
     biases: Sequence[Tensor | None] | None,
     lengths: Tensor | None,
     sides: Sequence[int],
+    relu: bool,
 ) -> tuple[Tensor, Tensor]:
-    """`conv_pool_windows`, given the padding left and right of each weight in turn."""
+    """The features and each one's window, given each weight's padding left and right in turn."""
     pooled = []
     for index, weight in enumerate(weights):
         left, right = sides[2 * index], sides[2 * index + 1]
         bias = None if biases is None else biases[index]
         scores = F.conv1d(*conv1d_operands(x, weight, left, right), bias)
-        pooled.append(relu_max(scores, lengths, left + right - weight.shape[2]))
+        pooled.append(best_windows(scores, lengths, left + right - weight.shape[2], relu))
     return torch.cat([p[0] for p in pooled], 1), torch.cat([p[1] for p in pooled], 1)
 
 
@@ -85,8 +80,13 @@ def conv_pool(
     *,
     lengths: Tensor | None = None,
     padding: Padding = 0,
+    activation: Activation = "relu",
 ) -> Tensor:
-    return conv_pool_windows(x, weights, biases, lengths, padding)[0]
+    check_activation(activation)
+    texts, lengths, leading = checks.flat_batch(x, lengths, 2)
+    options = (lengths, flat_sides(padding, weights), is_relu(activation))
+    features, _ = pool_with_sides(texts, weights, biases, *options)
+    return activated(features, activation).unflatten(0, leading)
 
 
 def embed_conv_pool(
@@ -100,9 +100,10 @@ def embed_conv_pool(
     padding_idx: int | None = None,
     sparse: bool = False,
     static_table: Tensor | None = None,
+    activation: Activation = "relu",
 ) -> Tensor:
     x = embed(ids, table, static_table, padding_idx, sparse)
-    return conv_pool(x, weights, biases, lengths=lengths, padding=padding)
+    return conv_pool(x, weights, biases, lengths=lengths, padding=padding, activation=activation)
 
 
 def local_response_norm(

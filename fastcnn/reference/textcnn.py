@@ -6,8 +6,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from fastcnn.arguments import checks
+from fastcnn.arguments.activations import Activation, activated, check_activation, is_relu
 from fastcnn.arguments.padding import per_width, sides
-from fastcnn.reference.functional import lengthen, relu_max
+from fastcnn.reference.functional import best_windows, lengthen
 
 Inputs = Tensor | Sequence[Tensor]
 _Model = TypeVar("_Model", bound="TextCNN")
@@ -18,8 +20,15 @@ def conv_padding(conv: Any) -> int | str:
     return conv.padding if isinstance(conv.padding, str) else conv.padding[0]
 
 
-def pool_layers(x: Tensor, convs: Iterable[Any], lengths: Tensor | None) -> tuple[Tensor, Tensor]:
+def pool_layers(
+    x: Tensor, convs: Iterable[Any], lengths: Tensor | None, activation: Activation
+) -> tuple[Tensor, Tensor]:
     """Call each layer on [B, L, D], whatever its options and hooks, and pool what it returns."""
+    if x.dim() > 3:
+        texts, lengths, leading = checks.flat_batch(x, lengths, 2)
+        features, windows = pool_layers(texts, convs, lengths, activation)
+        return features.unflatten(0, leading), windows.unflatten(0, leading)
+    check_activation(activation)
     pooled = []
     for conv in convs:
         if lengths is not None and conv.stride[0] != 1:
@@ -37,8 +46,9 @@ def pool_layers(x: Tensor, convs: Iterable[Any], lengths: Tensor | None) -> tupl
             scores = scores.squeeze(3)
         else:
             scores = conv(text.transpose(1, 2))
-        pooled.append(relu_max(scores, lengths, reach))
-    return torch.cat([p[0] for p in pooled], 1), torch.cat([p[1] for p in pooled], 1)
+        pooled.append(best_windows(scores, lengths, reach, is_relu(activation)))
+    features = activated(torch.cat([p[0] for p in pooled], 1), activation)
+    return features, torch.cat([p[1] for p in pooled], 1)
 
 
 class TextCNN(nn.Module):
@@ -55,6 +65,7 @@ class TextCNN(nn.Module):
         pretrained: vectors [vocab_size, embed_dim] to copy into the embedding.
         freeze_embedding: do not train the embedding.
         two_channel: add a frozen copy of the embedding, read by the same filters.
+        activation: instead of ReLU: None, a name like "tanh", or a function that never decreases.
     """
 
     def __init__(
@@ -74,8 +85,10 @@ class TextCNN(nn.Module):
         pretrained: Tensor | None = None,
         freeze_embedding: bool = False,
         two_channel: bool = False,
+        activation: Activation = "relu",
     ) -> None:
         super().__init__()
+        check_activation(activation)
         counts = [int(n) for n in per_width("num_filters", num_filters, len(kernel_sizes))]
         paddings = [int(n) for n in per_width("padding", padding, len(kernel_sizes))]
         if len(kernel_sizes) == 0 or min(*kernel_sizes, *counts, embed_dim, num_classes) < 1:
@@ -94,6 +107,7 @@ class TextCNN(nn.Module):
                 torch.get_default_device(), torch.get_default_dtype()
             ).clone()
         self.mask_padding = mask_padding
+        self.activation: Activation = activation
         self.embedding: nn.Embedding | None = None
         self.static_embedding: nn.Embedding | None = None
         if vocab_size is not None:
@@ -111,6 +125,11 @@ class TextCNN(nn.Module):
         )
         self.dropout = nn.Dropout(dropout)
         self.fc = nn.Linear(sum(counts), num_classes)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "activation"):  # saved whole, before there was a choice
+            self.activation = "relu"
 
     @classmethod
     def from_config(cls: type[_Model], config: Any, **options: Any) -> _Model:
@@ -139,12 +158,12 @@ class TextCNN(nn.Module):
         return self.winning_windows(inputs)[0]
 
     def winning_windows(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        """The features and the start of each one's window, or -1 where the feature is 0.
+        """The features and the start of each one's window, or -1 where ReLU gave 0.
 
         Starts count from the left edge of the convolution's padding.
         """
         x, lengths = split_inputs(inputs, self.mask_padding)
-        if x.is_floating_point() and (x.dim() == 3 or self.embedding is None):
+        if x.is_floating_point() and (x.dim() >= 3 or self.embedding is None):
             return self._pool(x, None, None, lengths)
         if self.embedding is None:
             raise TypeError(f"a model with vocab_size=None takes float vectors, not {x.dtype}")
@@ -157,7 +176,9 @@ class TextCNN(nn.Module):
         static_embedding: nn.Embedding | None,
         lengths: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
-        return pool_layers(embed_layers(x, embedding, static_embedding), self.convs, lengths)
+        return pool_layers(
+            embed_layers(x, embedding, static_embedding), self.convs, lengths, self.activation
+        )
 
 
 def embed_layers(x: Tensor, embedding: nn.Module | None, static: nn.Module | None) -> Tensor:

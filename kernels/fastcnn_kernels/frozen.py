@@ -180,7 +180,7 @@ class Server:
         dim: int,
         tf32: bool,
         dtype: torch.dtype,
-        relu: bool = True,
+        relu: bool,
     ) -> None:
         tile, pool = tiles.product_tile(shapes, dim, torch.float32, tf32), tiles.pool_tile(shapes)
         bank = make_bank(shapes, padding, dim, pool.filters)

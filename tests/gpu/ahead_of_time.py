@@ -66,7 +66,7 @@ def conv_pool(
         taking(route, forward, routes.BY_POSITION),
         mock.patch.object(routes, "SCRATCH_BYTES", 1 << 40),
     ):
-        outputs = backend.conv_pool_forward(inputs, biases, lengths, computed)
+        outputs = backend.conv_pool_forward(inputs, biases, lengths, computed, True)
         if route:
             wanted = Wanted("dense", -1, (True,) * len(widths), True)
             backend.conv_pool_backward(inputs, *outputs, wanted)

@@ -1,11 +1,11 @@
 """embed_conv_pool and conv_pool give the reference's results on every backend."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-import fastcnn
 from fastcnn import functional, reference
 from fastcnn.ops import conv_pool as ops
 from tests.ops.harness import (
@@ -214,18 +214,63 @@ def test_gradcheck(cpu_target, floats):
 def test_opcheck(target):
     case = make_case().to(target.device)
     inputs = (case.ids, case.table, None, case.weights, [0, 0, 1, 1])
-    forward = (target.backend, case.biases, None, torch.float32, *inputs)
+    forward = (target.backend, case.biases, None, torch.float32, True, *inputs)
     windows = ops.forward_op(*forward)[1]
     backward = (target.backend, case.grad, windows, "dense", 0, [True] * 2, True, *inputs)
     assert set(torch.library.opcheck(ops.forward_op, forward).values()) == {"SUCCESS"}
     assert set(torch.library.opcheck(ops.backward_op, backward).values()) == {"SUCCESS"}
 
 
-def test_second_derivatives_are_refused_by_name_and_work_on_the_reference(target):
-    case = make_case().to(target.device)
-    case.table.requires_grad_()
-    with pytest.raises(RuntimeError, match="second derivatives"):
-        torch.autograd.grad(case.forward(functional).sum(), case.table, create_graph=True)
-    with fastcnn.use_backend("reference"):
-        loss = case.forward(functional).square().sum()
-    assert torch.autograd.grad(loss, case.table, create_graph=True)[0].requires_grad
+@pytest.mark.parametrize("floats", [False, True])
+def test_second_derivatives(target, floats):
+    def penalised(ops):
+        case = original.to(target.device)
+        leaves = [tensor.requires_grad_() for tensor in (case.table, *case.weights, *case.biases)]
+        grads = torch.autograd.grad(case.forward(ops).square().sum(), leaves, create_graph=True)
+        return torch.autograd.grad(sum(grad.abs().sum() for grad in grads), leaves)
+
+    original = make_case(floats=floats, **{} if floats else {"padding_idx": 2})
+    torch.testing.assert_close(penalised(functional), penalised(reference), rtol=2e-3, atol=0.1)
+
+
+@pytest.mark.parametrize("activation", [None, "leaky_relu", torch.nn.Hardtanh(-9, 9)], ids=str)
+@pytest.mark.parametrize("floats", [False, True])
+def test_other_activations_equal_the_layers_in_their_written_order(target, activation, floats):
+    def as_written(x, weights, biases, lengths, activation):
+        act = getattr(torch.nn.functional, activation) if type(activation) is str else activation
+        maps = [torch.conv1d(x.mT, w, b) for w, b in zip(weights, biases, strict=True)]
+        maps = [one if act is None else act(one) for one in maps]
+        last = [lengths[:, None, None] - w.shape[2] for w in weights]
+        hidden = [torch.arange(m.shape[2]) > end for m, end in zip(maps, last, strict=True)]
+        maps = [m.masked_fill(h, -torch.inf) for m, h in zip(maps, hidden, strict=True)]
+        return torch.cat([one.max(2)[0] for one in maps], 1)
+
+    layers = SimpleNamespace(
+        conv_pool=as_written,
+        embed_conv_pool=lambda ids, table, *rest, **more: as_written(table[ids], *rest, **more),
+    )
+    options = {"lengths": torch.tensor([9, 3, 5]), "activation": activation}
+    case = make_case(floats=floats, conv1d=True, **options)
+    expected = case.run(layers)
+    assert (expected["features"] < 0).any()
+    tolerance = {"rtol": 0, "atol": 2e-2 if target.tf32 else 1e-5}
+    torch.testing.assert_close(case.run(functional, target.device), expected, **tolerance)
+    torch.testing.assert_close(case.run(reference), expected, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("activation", ["gelu", torch.nn.SiLU(), torch.abs, torch.nn.PReLU()])
+def test_an_activation_that_may_decrease_is_refused(activation):
+    with pytest.raises(ValueError, match="decrease"):
+        make_case(activation=activation).forward(functional)
+
+
+@pytest.mark.parametrize("floats", [False, True])
+def test_more_leading_dimensions(floats):
+    lengths = torch.randint(10, (6,))
+    case = make_case(batch=6, floats=floats, lengths=lengths)
+    expected = case.forward(functional).view(2, 3, -1)
+    case.options["lengths"] = lengths.view(2, 3)
+    source = "table" if floats else "ids"
+    setattr(case, source, getattr(case, source).unflatten(0, (2, 3)))
+    for package in (functional, reference):
+        assert_identical(case.forward(package), expected)

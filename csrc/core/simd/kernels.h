@@ -80,6 +80,7 @@ struct RowsJob {
   const float* packed;
   float* best;  // scratch, [block_count, kRowBlockFilters]
   float* features;
+  bool relu;
 };
 
 // One term of a weighted sum of rows.

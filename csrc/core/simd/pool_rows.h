@@ -75,8 +75,8 @@ void pool_rows_of(const RowsJob& job) {
     for (int64_t f = 0; f < block.filters; f += kLanes<float>) {
       const Vec<float> sum =
           load(job.best + b * kRowBlockFilters + f) + load(job.packed + block.bias + f);
-      store_first(job.features + block.feature + f, sum <= 0 ? Vec<float>{} : sum,
-                  block.filters - f);
+      const Vec<float> rectified = sum <= 0 ? Vec<float>{} : sum;
+      store_first(job.features + block.feature + f, job.relu ? rectified : sum, block.filters - f);
     }
   }
 }

@@ -99,19 +99,28 @@ class Primitives:
         biases: Sequence[Tensor],
         lengths: Tensor | None,
         dtype: torch.dtype,
+        relu: bool,
     ) -> tuple[Tensor, Tensor]:
         batch, length, tokens = inputs.sizes()
         check_size(batch, length, tokens)
         device, tf32 = inputs.table.get_device(), convolutions_use_tf32()
-        kind = (self.forward, device, dtype, tf32, lengths is None, *_model_kind(inputs, biases))
+        kind = (
+            self.forward,
+            device,
+            dtype,
+            tf32,
+            lengths is None,
+            relu,
+            *_model_kind(inputs, biases),
+        )
         with on_device(device):
             launcher, checked = known.get(kind) or remember(kind, self.forward(inputs, dtype, tf32))
             route = launcher.route(batch, length, tokens)
             if route not in checked:
-                run = partial(_forward, launcher, route, dtype)
-                self_check.forward(run, inputs, biases, lengths)
+                run = partial(_forward, launcher, route, dtype, relu)
+                self_check.forward(run, inputs, biases, lengths, relu)
                 checked.add(route)
-            return _forward(launcher, route, dtype, inputs, biases, lengths)
+            return _forward(launcher, route, dtype, relu, inputs, biases, lengths)
 
     def conv_pool_backward(
         self, inputs: ConvInputs, grad: Tensor, windows: Tensor, wanted: Wanted
@@ -178,13 +187,14 @@ def _forward(
     launcher: ForwardLauncher,
     route: str,
     dtype: torch.dtype,
+    relu: bool,
     inputs: ConvInputs,
     biases: Sequence[Tensor],
     lengths: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     features = inputs.table.new_empty(inputs.sizes()[0], launcher.features, dtype=dtype)
     windows = torch.empty_like(features, dtype=torch.int32)
-    launcher(route, features, windows, inputs, biases, lengths, True)
+    launcher(route, features, windows, inputs, biases, lengths, relu)
     return features, windows
 
 

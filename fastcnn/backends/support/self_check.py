@@ -124,6 +124,7 @@ def forward(
     inputs: ConvInputs,
     biases: Sequence[Tensor],
     lengths: Tensor | None,
+    relu: bool,
 ) -> None:
     # Kernels may work in one way on a batch of few tokens, and in another on one of many.
     counts = [TOKENS] if inputs.ids is None else [BATCH, 4 * BATCH * LENGTH]
@@ -135,7 +136,7 @@ def forward(
                 None if lengths is None else sample.lengths(),
             )
             actual = run(*_placed(drawn, (inputs, biases, lengths)))
-            expected = plain.conv_pool_forward(*drawn, torch.float64)
+            expected = plain.conv_pool_forward(*drawn, torch.float64, relu)
             _compare("its TextCNN forward pass", actual, expected)
 
 
@@ -148,7 +149,7 @@ def backward(
 ) -> None:
     with _checking(grad) as sample:
         model = sample.inputs(inputs)
-        _, winners = plain.conv_pool_forward(model, [], None, torch.float64)
+        _, winners = plain.conv_pool_forward(model, [], None, torch.float64, True)
         wanted = wanted._replace(padding_idx=-1 if inputs.ids is None else 0)
         flowing = sample.thinned(*winners.shape)
         actual = run(
@@ -190,14 +191,17 @@ def frozen(
     padding: Sequence[int],
     whole: bool,
     masked: bool,
+    relu: bool,
+    classifies: bool,
 ) -> None:
     """`tabulate` takes a network and the tokens to store. `like` is float32, on the device."""
     with _checking(like) as sample:
         table = sample.thinned(TOKENS, shapes[0][3 if len(shapes[0]) == 4 else 1])
         weights = [sample.values(*shape) for shape in shapes]
         biases = [sample.values(shape[0]) for shape in shapes]
-        head = [sample.values(BATCH, sum(map(len, biases))), sample.values(BATCH)]
-        network = Network(table, weights, biases, list(padding), *head)
+        classes = BATCH if classifies else 0
+        head = (sample.values(classes, sum(map(len, biases))), sample.values(classes))
+        network = Network(table, weights, biases, list(padding), *head, relu)
         ids, lengths = sample.ids(), sample.lengths() if masked else None
         chosen = torch.arange(0, TOKENS, 1 if whole else 3, device=like.device)
         serve = tabulate(network.to(like.device, like.dtype), chosen)
