@@ -11,6 +11,7 @@ __all__ = [
     "LRNCharFCN",
     "LocalResponseNorm",
     "TextCNN",
+    "accelerate",
     "freeze",
     "functional",
     "fused_features",
@@ -26,6 +27,7 @@ _MODULE_OF = {
     "LRNCharFCN": "modules.charfcn",
     "LocalResponseNorm": "modules.lrn",
     "TextCNN": "modules.textcnn",
+    "accelerate": "acceleration.forward",
     "freeze": "frozen",
     "functional": "functional",
     "fused_features": "modules.layers",
@@ -37,6 +39,7 @@ _MODULE_OF = {
 
 if TYPE_CHECKING:
     from fastcnn import functional, optim, reference
+    from fastcnn.acceleration.forward import accelerate
     from fastcnn.backends import use_backend
     from fastcnn.classifier import Classifier, load
     from fastcnn.frozen import freeze

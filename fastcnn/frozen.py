@@ -8,18 +8,21 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from fastcnn import backends, reference
+from fastcnn import reference
+from fastcnn.acceleration.forward import FUSED_TWINS, Bound, could_fuse, install
+from fastcnn.acceleration.report import Report
+from fastcnn.acceleration.tables import TableOptions, Tables, float32_copy
 from fastcnn.arguments import checks
+from fastcnn.arguments.activations import Activation, activated, is_relu
 from fastcnn.arguments.padding import flat_sides
 from fastcnn.backends.interface import Tabulated
 from fastcnn.backends.records import Network
-from fastcnn.modules.charfcn import LRNCharFCN
 from fastcnn.modules.layers import call_obstacle, find_obstacle, warn_unfused
 from fastcnn.modules.textcnn import TextCNN
 from fastcnn.reference.textcnn import Inputs, conv_padding, split_inputs
+from fastcnn.torch_private import has_hooks
 
 _METHODS = ("forward", "features", "winning_windows", "classify", "_pool")
-_TABLE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def freeze(
@@ -27,11 +30,11 @@ def freeze(
     memory_budget: int = 512 << 20,
     table_dtype: torch.dtype = torch.float32,
     token_counts: Tensor | None = None,
-) -> "FrozenTable | FrozenCopy":
-    """Snapshot a TextCNN or LRNCharFCN as it computes in `eval()` mode.
+) -> "FrozenTable | FrozenModule | FrozenCopy":
+    """Snapshot fastcnn's models, or any that `accelerate` takes, as they compute in `eval()` mode.
 
     The result is called like the model, from any number of threads, and later changes to the
-    model do not reach it.
+    model do not reach it. A module of your own is tabulated in its first call.
 
     Args:
         memory_budget: bytes for a TextCNN's table of projections. Tokens that do not fit are
@@ -40,34 +43,53 @@ def freeze(
         token_counts: each id's frequency, [vocab_size], to choose the rows by. Without it, low
             ids are taken to be the frequent ones.
     """
-    if not isinstance(model, (reference.TextCNN, reference.LRNCharFCN)):
-        raise TypeError(f"freeze takes a fastcnn TextCNN or LRNCharFCN, not {type(model).__name__}")
+    if not isinstance(model, nn.Module) or not could_fuse(model):
+        raise TypeError(f"freeze takes a module with convolutions, not {type(model).__name__}")
+    is_ours = isinstance(model, (reference.TextCNN, reference.LRNCharFCN))
     for layer in model.modules():
-        if replaced := [name for name in _METHODS if name in vars(layer)]:
+        if replaced := [name for name in _METHODS[: None if is_ours else 1] if _own(layer, name)]:
             # Such a function refers to the original model, so no copy could be a snapshot.
             raise ValueError(
                 f"{replaced[0]} is replaced on the instance; override it in a subclass"
             )
-    if table_dtype not in _TABLE_DTYPES:
-        raise ValueError(f"table_dtype must be float32, float16 or bfloat16, not {table_dtype}")
-    if memory_budget < 0:
-        raise ValueError(f"memory_budget must not be negative, but is {memory_budget}")
+    counts = None if token_counts is None else torch.as_tensor(token_counts).clone()
+    options = TableOptions(memory_budget, table_dtype, counts)
+    if not is_ours:
+        snapshot, tables = _inference_copy(model), Tables(options)
+        install(snapshot, Report(verbose=False), tables)
+        return FrozenModule(snapshot, tables)
     # In training mode, reading a parametrized weight may change it.
     snapshot = _inference_copy(model) if any(map(is_parametrized, model.modules())) else model
     if isinstance(snapshot, reference.TextCNN) and (embedding := snapshot.embedding) is not None:
         weight = embedding.weight
-        backend = backends.choose(weight.device.type, weight.dtype)
-        counts = _priorities(embedding, token_counts)
+        order = options.order(weight, embedding.padding_idx)
         if obstacle := _obstacle(snapshot):
             warn_unfused(obstacle)
-        elif backend != backends.REFERENCE and weight.dtype != torch.float64:
-            network, tabulate = _network(snapshot), backends.get(backend).tabulate
-            if table_dtype == torch.float16:
-                _check_float16_range(network)
-            order = counts.argsort(descending=True, stable=True)
-            if table := tabulate(network, order, int(memory_budget), table_dtype):
-                return FrozenTable(table, snapshot.mask_padding, weight.device, weight.dtype)
+        elif weight.dtype != torch.float64:
+            network, head = _network(snapshot), None
+            if not is_relu(snapshot.activation):
+                head = _Head(copy.deepcopy(snapshot.activation), *network[4:6])
+                network = Network(*network[:4], head.weight[:0], head.bias[:0], relu=False)
+            if table := options.tabulate(network, order):
+                return FrozenTable(table, snapshot.mask_padding, weight.device, weight.dtype, head)
     return FrozenCopy(_inference_copy(model) if snapshot is model else snapshot)
+
+
+def _own(layer: nn.Module, method: str) -> bool:
+    found = vars(layer).get(method)
+    return (found.__func__.own if isinstance(found, Bound) else found) is not None
+
+
+@dataclass(frozen=True, eq=False)
+class _Head:
+    """What follows the table, where the kernels lack the activation."""
+
+    activation: Activation
+    weight: Tensor
+    bias: Tensor
+
+    def __call__(self, maxima: Tensor) -> Tensor:
+        return torch.addmm(self.bias, activated(maxima, self.activation), self.weight.T)
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +100,7 @@ class FrozenTable:
     _mask_padding: bool
     device: torch.device
     dtype: torch.dtype
+    _head: _Head | None = None
 
     @property
     def tabulated_rows(self) -> int:
@@ -93,6 +116,8 @@ class FrozenTable:
         if lengths is not None:
             lengths = checks.text_lengths(lengths, len(ids), self.device).contiguous()
         logits = self._table(ids, lengths)
+        if self._head is not None:
+            logits = self._head(logits)
         return logits if logits.dtype == self.dtype else logits.to(self.dtype)
 
 
@@ -112,6 +137,27 @@ class FrozenCopy:
             return self._model(inputs)
 
 
+@dataclass(frozen=True, eq=False)
+class FrozenModule:
+    """A private copy of a user's module, whose fused parts are served from tables."""
+
+    _model: nn.Module
+    _tables: Tables
+
+    @property
+    def tabulated_rows(self) -> int:
+        return sum(table.rows for table in self._tables.built)
+
+    @property
+    def nbytes(self) -> int:
+        parts: Any = (*self._model.parameters(), *self._model.buffers(), *self._tables.built)
+        return sum(part.nbytes for part in parts)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with torch.no_grad():
+            return self._model(*args, **kwargs)
+
+
 def _obstacle(model: reference.TextCNN) -> str | None:
     """Name what the table would leave out of the model's own computation."""
     kind = type(model)
@@ -120,33 +166,16 @@ def _obstacle(model: reference.TextCNN) -> str | None:
         if getattr(kind, method) not in known:
             return f"{kind.__name__}'s own {method}"
     return (
-        call_obstacle(model, reference.TextCNN)
+        ("hooks on the model" if has_hooks(model) else None)
         or find_obstacle([model.embedding, model.static_embedding], model.convs)
         or call_obstacle(model.dropout, nn.Dropout)
         or call_obstacle(model.fc, nn.Linear)
     )
 
 
-def _priorities(embedding: nn.Embedding, token_counts: Tensor | None) -> Tensor:
-    rows, device = len(embedding.weight), embedding.weight.device
-    if token_counts is None:
-        counts = torch.arange(rows, 0, -1, device=device)
-        counts[-2:] = rows + 1  # where the tutorials keep their unknown and padding tokens
-    else:
-        counts = torch.as_tensor(token_counts).to(device, copy=True)
-        if counts.shape != (rows,):
-            raise ValueError(f"token_counts has the shape {list(counts.shape)}, not [{rows}]")
-    if embedding.padding_idx is not None:
-        counts[embedding.padding_idx] = counts.max() + 1
-    return counts
-
-
 @torch.no_grad()
 def _network(model: Any) -> Network:
-    def own(tensor: Tensor) -> Tensor:
-        return tensor.detach().to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-
-    table = own(model.embedding.weight)
+    table = float32_copy(model.embedding.weight)
     if model.static_embedding is not None:
         checks.second_table(model.static_embedding.weight, model.embedding.weight)
         table += model.static_embedding.weight
@@ -162,17 +191,11 @@ def _network(model: Any) -> Network:
     padding = flat_sides([conv_padding(conv) for conv in model.convs], weights)
     layers = [*model.convs, model.fc]
     *own_biases, class_bias = (
-        table.new_zeros(len(layer.weight)) if layer.bias is None else own(layer.bias)
+        table.new_zeros(len(layer.weight)) if layer.bias is None else float32_copy(layer.bias)
         for layer in layers
     )
-    filters = [own(weight) for weight in weights], own_biases
-    return Network(table, *filters, padding, own(model.fc.weight), class_bias)
-
-
-def _check_float16_range(network: Network) -> None:
-    taps = max(w.norm(dim=3 if w.dim() == 4 else 1).max() for w in network.weights)
-    if (bound := float(network.table.norm(dim=1).max() * taps)) > torch.finfo(torch.float16).max:
-        raise ValueError(f"products of up to {bound:.3g} would overflow float16; use bfloat16")
+    filters = [float32_copy(weight) for weight in weights], own_biases
+    return Network(table, *filters, padding, float32_copy(model.fc.weight), class_bias)
 
 
 def _inference_copy(model: nn.Module) -> nn.Module:
@@ -180,6 +203,5 @@ def _inference_copy(model: nn.Module) -> nn.Module:
     attributes = [value for layer in model.modules() for value in vars(layer).values()]
     detached = {id(t): t.detach().clone() for t in attributes if isinstance(t, Tensor)}
     snapshot = copy.deepcopy(model, detached).eval().requires_grad_(False)
-    fused = {reference.TextCNN: TextCNN, reference.LRNCharFCN: LRNCharFCN}
-    snapshot.__class__ = fused.get(type(model), type(snapshot))
+    snapshot.__class__ = FUSED_TWINS.get(type(model), type(snapshot))
     return snapshot

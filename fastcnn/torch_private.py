@@ -3,7 +3,8 @@
 Each is looked up when it is called, never on import.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Subclass = TypeVar("Subclass", bound=Tensor)
 
 
 def constant_when_compiled(function: Function) -> Function:
@@ -58,6 +60,75 @@ def has_hooks(layer: nn.Module) -> bool:
         or torch_module._global_backward_hooks
         or torch_module._global_backward_pre_hooks
     )
+
+
+def hook_ids(layer: nn.Module) -> tuple[int, ...]:
+    """Numbers that tell apart the hooks which calling `layer` would run."""
+    return (
+        *layer._forward_hooks,
+        *layer._forward_pre_hooks,
+        *layer._backward_hooks,
+        *layer._backward_pre_hooks,
+    )
+
+
+def global_hook_ids() -> tuple[int, ...]:
+    return (
+        *torch_module._global_forward_hooks,
+        *torch_module._global_forward_pre_hooks,
+        *torch_module._global_backward_hooks,
+        *torch_module._global_backward_pre_hooks,
+    )
+
+
+def sublayers(layer: Any) -> Iterable[nn.Module | None]:
+    """`layer.children()`, without its search for repeats."""
+    return layer._modules.values()
+
+
+def on_replication(layer: Any, replicate: Callable[[], nn.Module]) -> None:
+    """Have DataParallel get its copies of `layer` from `replicate`."""
+    layer._replicate_for_data_parallel = replicate
+
+
+def replica_of(layer: Any) -> nn.Module:
+    return type(layer)._replicate_for_data_parallel(layer)
+
+
+def autograd_context() -> tuple[bool, bool]:
+    """Changes inside a custom autograd function, inference mode, and activation checkpointing."""
+    return torch._C._is_fwd_grad_enabled(), saves_through_hooks()
+
+
+def saves_through_hooks() -> bool:
+    """As under activation checkpointing, which needs a second run to save the same tensors."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def tensor_without_memory(
+    kind: type[Subclass], shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Subclass:
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+
+
+def become(tensor: Tensor, value: Tensor, kind: type[Tensor]) -> None:
+    """`torch.utils.swap_tensors`, which would refuse tensors that autograd or a weakref holds."""
+    value.__class__, tensor.__class__ = type(tensor), kind
+    torch._C._swap_tensor_impl(tensor, value)
+
+
+def subclasses_ignored() -> AbstractContextManager[None]:
+    """Inside it, no tensor's `__torch_function__` is called."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def remove_function_mode(mode: object) -> bool:
+    """Leave a `TorchFunctionMode` for now, if it is the innermost; entering it puts it back."""
+    count = torch._C._len_torch_function_stack()
+    if not count or torch._C._get_function_stack_at(count - 1) is not mode:
+        return False
+    torch._C._pop_torch_function_stack()
+    return True
 
 
 def weight_and_bias(layer: Any) -> tuple[Tensor, Tensor | None]:

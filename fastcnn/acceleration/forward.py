@@ -1,0 +1,209 @@
+"""`accelerate`, and what it puts in the place of a module's `forward`.
+
+`torch.save(model)` records this module's classes by name, so they must stay here.
+"""
+
+import threading
+from collections.abc import Callable, Hashable
+from types import MethodType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from fastcnn import backends, reference, torch_private
+from fastcnn.acceleration.call import Call
+from fastcnn.acceleration.fusion import Kernels
+from fastcnn.acceleration.plan import Plan
+from fastcnn.acceleration.report import Report
+from fastcnn.modules.charfcn import LRNCharFCN
+from fastcnn.modules.textcnn import TextCNN
+
+Model = TypeVar("Model", bound=nn.Module)
+
+FUSED_TWINS = {reference.TextCNN: TextCNN, reference.LRNCharFCN: LRNCharFCN}
+_WORTH_FINDING = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.LocalResponseNorm)
+# These leave their fast path, which treats padding differently, if anything listens to them.
+_ATTENTION = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+_MOST_PLANS = 64
+
+
+class _Thread(threading.local):
+    inside = False  # a `Followed` forward, so that those of its parts have nothing to do
+    call: Call | None = None
+
+
+_thread = _Thread()
+
+
+def accelerate(model: Model, verbose: bool = False) -> Model:
+    """Make a module run its lookups, convolutions, activations and global maxima on the kernels.
+
+    The module is changed in place, and returned. Whatever cannot be proved to give the same result
+    runs as it was written, and so does the first call that needs gradients, which shows what can.
+
+    Args:
+        verbose: print what is fused and what stood in the way, whenever that changes.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"accelerate takes a torch.nn.Module, not {type(model).__name__}")
+    if isinstance(model, torch.jit.ScriptModule):
+        raise TypeError("accelerate cannot follow TorchScript: give it the module as it is written")
+    install(model, Report(verbose), Kernels())
+    return model
+
+
+def install(model: nn.Module, report: Report, kernels: Kernels) -> None:
+    """Parts get their own `forward` too, since other methods than the model's may call them."""
+    for layer in model.modules():
+        layer.__class__ = FUSED_TWINS.get(type(layer), type(layer))
+        if isinstance(layer, torch.jit.ScriptModule):
+            continue
+        own = vars(layer).get("forward")
+        if isinstance(own, Bound):
+            own = own.__func__.own
+        if own is None and type(layer).forward is nn.Module.forward:
+            continue
+        if type(layer) in FUSED_TWINS.values() and layer is model:
+            return
+        if isinstance(layer, _ATTENTION) or type(layer) in FUSED_TWINS.values():
+            Bound(Unfollowed(own), layer).attach()
+        elif layer is model or _has_findable_parts(layer):
+            Bound(Followed(own, report, kernels), layer).attach()
+
+
+def could_fuse(model: nn.Module) -> bool:
+    """False if it is made only of PyTorch's layers, and none is of a kind that fuses."""
+    return any(isinstance(part, _WORTH_FINDING) or not _is_stock(part) for part in model.modules())
+
+
+def _is_stock(layer: nn.Module) -> bool:
+    return type(layer).__module__.startswith("torch.nn.")
+
+
+def _has_findable_parts(layer: nn.Module) -> bool:
+    if isinstance(layer, _WORTH_FINDING):
+        return isinstance(layer, nn.LocalResponseNorm)
+    return any(isinstance(part, _WORTH_FINDING) for part in layer.modules())
+
+
+class Bound:
+    """A method of one layer alone. Unlike `types.MethodType`, it survives pickling."""
+
+    def __init__(self, function: "Unfollowed | Followed", layer: nn.Module) -> None:
+        self.__func__, self.__self__ = function, layer
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__func__(self.__self__, *args, **kwargs)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """Trainers choose the columns of a batch by its signature."""
+        return self.__func__.written(self.__self__)
+
+    def attach(self) -> None:
+        self.__self__.forward = self
+        torch_private.on_replication(self.__self__, self.replicate)
+
+    def replicate(self) -> nn.Module:
+        """DataParallel's replicas must each run on their own parameters."""
+        replica = torch_private.replica_of(self.__self__)
+        replica.forward = Bound(self.__func__, replica)
+        return replica
+
+
+class _Forward:
+    def __init__(self, own: Callable[..., Any] | None) -> None:
+        self.own = own  # a `forward` that the layer had as an attribute
+
+    def written(self, layer: nn.Module) -> Callable[..., Any]:
+        return self.own or MethodType(type(layer).forward, layer)
+
+
+class Unfollowed(_Forward):
+    """Runs a layer that has nothing to gain, with no `Call` listening."""
+
+    def __call__(self, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        call = None if torch.compiler.is_compiling() else _thread.call
+        if call is None or not torch_private.remove_function_mode(call):
+            return self.written(layer)(*args, **kwargs)
+        try:
+            call.release((args, kwargs), f"{type(layer).__name__} needs its whole output")
+            call.findings.has_fused_parts |= type(layer) in FUSED_TWINS.values()
+            return self.written(layer)(*args, **kwargs)
+        finally:
+            call.__enter__()
+
+
+class Followed(_Forward):
+    """Runs a layer's `forward` under a `Call`, unless one is under way."""
+
+    def __init__(self, own: Callable[..., Any] | None, report: Report, kernels: Kernels) -> None:
+        super().__init__(own)
+        self.report, self.kernels = report, kernels
+        self.plans: dict[Hashable, Plan] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "plans": {}}  # they know the parameters by their ids
+
+    def __call__(self, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        forward = self.written(layer)
+        if torch.compiler.is_compiling() or _thread.inside or not backends.wanted():
+            return forward(*args, **kwargs)
+        _thread.inside = True
+        try:
+            return self._follow(layer, forward, args, kwargs)
+        finally:
+            _thread.inside = False
+
+    def _follow(
+        self, layer: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        if obstacle := _setting_in_the_way():
+            self.report.of_setting(layer, obstacle)
+            return forward(*args, **kwargs)
+        kind = kind_of_call(layer, args, kwargs)
+        if (plan := self.plans.get(kind)) is None:
+            if len(self.plans) >= _MOST_PLANS:
+                self.plans = {}
+            plan = self.plans[kind] = Plan()
+        plan.calls += 1
+        if plan.ignores_all():
+            return forward(*args, **kwargs)
+
+        call = _thread.call = Call(plan, self.kernels)
+        try:
+            with call:
+                result = forward(*args, **kwargs)
+            call.finish()
+        finally:
+            _thread.call = None
+            changed = plan.learn(call.findings)
+        if changed or plan.calls <= 2:
+            self.report.of_call(layer, call.findings, may_warn=plan.calls <= 2)
+        return result
+
+
+def _setting_in_the_way() -> str | None:
+    if torch_private.saves_through_hooks():
+        return "activation checkpointing, or other hooks on saved tensors"
+    if torch_private.under_torch_func() or torch_private.under_forward_ad():
+        return "torch.func or forward AD"
+    return None
+
+
+def kind_of_call(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+    """The switches that commonly send a `forward` another way. Each setting is watched anew."""
+    kind: list[Any] = [torch.is_grad_enabled(), torch_private.global_hook_ids(), *kwargs]
+    for value in (*args, *kwargs.values()):
+        kind.append(
+            value.requires_grad if isinstance(value, Tensor) else value is True or type(value)
+        )
+    layers: list[nn.Module | None] = [model]
+    for layer in layers:
+        if layer is not None:
+            kind += layer.training, torch_private.hook_ids(layer)
+            if not _is_stock(layer):
+                kind += [name for name, value in vars(layer).items() if value is True]
+            layers += torch_private.sublayers(layer)
+    return tuple(kind)

@@ -1,0 +1,139 @@
+"""Computes maxima from their descriptions, with one call for all branches that read one text."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastcnn.acceleration.descriptions import (
+    Branch,
+    Channels,
+    Lookup,
+    Pooled,
+    Scores,
+    Shape,
+    Tokens,
+)
+from fastcnn.functional import conv_pool_windows
+
+
+class Group(NamedTuple):
+    """The branches of one call. `relu` says that the op takes the first step of each."""
+
+    branches: Sequence[Branch]
+    lengths: Tensor | None
+    relu: bool
+
+    def filters(self) -> tuple[list[Tensor], list[Tensor | None]]:
+        """The weights and biases, negated where the lowest score is the one that counts."""
+        weights, biases = [], []
+        for branch in self.branches:
+            weight, bias, signs = branch.filters(), branch.bias, branch.signs
+            if signs is not None:
+                signs = signs.to(weight.dtype)
+                weight = weight * signs.view(-1, *[1] * (weight.dim() - 1))
+                bias = None if bias is None else bias * signs
+            weights.append(weight)
+            biases.append(bias)
+        return weights, biases
+
+
+class Kernels:
+    """The fused op. A frozen model puts its tables in this place."""
+
+    def features(self, group: Group) -> Tensor:
+        """[texts, total filters]"""
+        source = group.branches[0].source
+        sides = [branch.sides for branch in group.branches]
+        filters = (*group.filters(), group.lengths, sides)
+        pool = partial(conv_pool_windows, activation="relu" if group.relu else None)
+        if not isinstance(source, Tokens):
+            return pool(None, source.floats(), *filters)[0]
+        (lookup, *added), *others = source.text.channels
+        if added or others:
+            _, table, ids = distinct_vectors(source)
+            return pool(ids, table, *filters)[0]
+        options = (lookup.padding_idx, lookup.sparse)
+        return pool(source.ids(), _table(lookup), *filters, *options)[0]
+
+    def before_writing(self, memories: set[int]) -> None:
+        """Is told of the model's edits in place, by `effects.memory_of`."""
+
+
+def _table(lookup: Lookup) -> Tensor:
+    table = lookup.table
+    return table.detach() if table.requires_grad and not lookup.trained else table
+
+
+def vectors_of(ids: Tensor, channels: Channels) -> Tensor:
+    sums = []
+    for channel in channels:
+        first, *rest = (
+            F.embedding(ids, _table(one), one.padding_idx, sparse=one.sparse) for one in channel
+        )
+        sums.append(sum(rest, first))
+    return torch.cat(sums, -1) if len(sums) > 1 else sums[0]
+
+
+def distinct_vectors(source: Tokens) -> tuple[Tensor, Tensor, Tensor]:
+    """The distinct ids, a table of their vectors, and the texts as rows of that table."""
+    memo, key = source.text.memo, ("distinct", source.key)
+    if key not in memo:
+        memo[key] = source.ids().unique(return_inverse=True)
+    ids, rows = memo[key]
+    return ids, vectors_of(ids, source.text.channels), rows
+
+
+def maxima(wanted: Iterable[Pooled], kernels: Kernels) -> list[Tensor]:
+    """Each as a new tensor."""
+    by_source: dict[Hashable, dict[int, Branch]] = {}
+    pairs = [(pooled.scores, pooled.shape) for pooled in wanted if pooled.scores is not None]
+    for scores, _ in pairs:
+        for branch in scores.branches:
+            key = (branch.source.key, branch.weight.dtype, branch.mask is None)
+            by_source.setdefault(key, {})[id(branch)] = branch
+    found: dict[int, Tensor] = {}
+    for branches in by_source.values():
+        for group in _groups(list(branches.values())):
+            parts = kernels.features(group).split_with_sizes(
+                [one.weight.shape[0] for one in group.branches], 1
+            )
+            for branch, y in zip(group.branches, parts, strict=True):
+                y = y if branch.signs is None else y * branch.signs.to(y.dtype)
+                for step in branch.steps[group.relu :]:
+                    y = step(y)
+                found[id(branch)] = y
+    return [
+        _arranged([found[id(branch)] for branch in scores.branches], scores, shape)
+        for scores, shape in pairs
+    ]
+
+
+def _groups(branches: list[Branch]) -> list[Group]:
+    relu = all(one.steps[:1] == (torch.relu,) and one.signs is None for one in branches)
+    counts = [branch.mask.counts for branch in branches if branch.mask is not None]
+    if not counts:
+        return [Group(branches, None, relu)]
+    # A text of length n has n + extra windows, and at least one.
+    extras = counts[0].new_tensor([[sum(one.sides) - one.width + 1] for one in branches])
+    wanted = torch.stack(counts).clamp(min=1)
+    lengths = (wanted - extras).clamp(min=0)
+    shared = lengths.amin(0)
+    if torch.equal((shared + extras).clamp(min=1), (lengths + extras).clamp(min=1)):
+        return [Group(branches, shared, relu)]
+    return [Group([one], own, relu) for one, own in zip(branches, lengths, strict=True)]
+
+
+def _arranged(parts: list[Tensor], scores: Scores, shape: Shape) -> Tensor:
+    y = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+    if (at := scores.filter_dim) is not None:
+        later = [
+            size for dim, size in enumerate(scores.shape) if dim > at and dim != scores.window_dim
+        ]
+        if max(later, default=1) > 1:
+            y = y.reshape(-1, *later, scores.filters).movedim(-1, 1)
+    # A copy, as PyTorch's max gives: it may be edited in place, or viewed in any shape.
+    return y.reshape(shape).clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,39 @@
+"""What `accelerate` says about a model. `torch.save(model)` records this module's name."""
+
+import warnings
+
+from torch import nn
+
+from fastcnn.acceleration.plan import Findings
+
+
+class Report:
+    """Tells the user what became of a model and its parts, saying nothing twice."""
+
+    def __init__(self, verbose: bool) -> None:
+        self.verbose, self.said = verbose, set[str]()
+
+    def of_call(self, model: nn.Module, findings: Findings, may_warn: bool) -> None:
+        fused, unfused = findings.lines(model)
+        subject = f"{type(model).__name__} in {'training' if model.training else 'eval'} mode"
+        if self.verbose and (fused or unfused):
+            lines = [f"fused: {', '.join(fused) or 'nothing'}"]
+            lines += [f"as written: {line}" for line in unfused]
+            if self._is_new(text := "\n  ".join([f"fastcnn.accelerate: {subject}", *lines])):
+                print(text)
+        if may_warn and not (fused or findings.interrupted or findings.has_fused_parts):
+            reasons = [line for line in unfused if line.startswith("convolution")]
+            self._warn(subject, reasons[0] if reasons else "no convolution leads to a global max")
+
+    def of_setting(self, model: nn.Module, obstacle: str) -> None:
+        self._warn(f"{type(model).__name__} under {obstacle}", "it is not followed there")
+
+    def _warn(self, subject: str, reason: str) -> None:
+        if self._is_new(subject):
+            message = f"fastcnn.accelerate fused nothing in {subject}, which runs as written"
+            warnings.warn(f"{message} ({reason})", RuntimeWarning, stacklevel=8)
+
+    def _is_new(self, text: str) -> bool:
+        is_new = text not in self.said
+        self.said.add(text)
+        return is_new

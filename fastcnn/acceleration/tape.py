@@ -1,0 +1,46 @@
+"""The steps that a call has put off, in their order."""
+
+from fastcnn.acceleration.deferred import Modes, Node, Postponed
+from fastcnn.acceleration.descriptions import Description, Pooled
+from fastcnn.acceleration.fusion import Kernels, maxima
+
+
+class Tape:
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels = kernels
+        self._early: list[Postponed] = []  # up to and including each max
+        self._maxima: list[tuple[Postponed, Pooled]] = []
+        self._late: list[Postponed] = []
+        self._has_fused = False
+
+    def add(self, step: Postponed, result: Description) -> None:
+        if type(result) is Pooled and result.scores is None:
+            self._late.append(step)
+            return
+        self._early.append(step)
+        if type(result) is Pooled:
+            self._maxima.append((step, result))
+
+    def fuse(self) -> None:
+        """Compute the maxima by the fused op, and then the steps that follow them."""
+        by_modes: dict[Modes, dict[Node, Pooled]] = {}
+        for step, result in self._maxima:
+            by_modes.setdefault(step.modes, {})[step.results[0]] = result
+        for modes, wanted in by_modes.items():
+            found = modes.run(maxima, wanted.values(), self._kernels)
+            for node, value in zip(wanted, found, strict=True):
+                node.settle(value)
+            self._has_fused = True
+        self._finish()
+
+    def run_as_written(self) -> None:
+        steps, self._early = self._early, []
+        for step in steps:
+            step.run(bypassed=self._has_fused)
+        self._has_fused = False
+        self._finish()
+
+    def _finish(self) -> None:
+        steps, self._late, self._maxima = self._late, [], []
+        for step in steps:
+            step.run()
