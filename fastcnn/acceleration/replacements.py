@@ -10,12 +10,15 @@ from fastcnn import backends, functional
 from fastcnn.acceleration.effects import is_ordinary
 from fastcnn.acceleration.rules.table import Func
 from fastcnn.arguments.checks import FLOAT_DTYPES
+from fastcnn.modules.dropout import dropout
 
 
 def faster_twin(func: Func, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     """The function's result, or None if it has no twin for these arguments."""
     if func is F.local_response_norm and _norm_suits(*args, **kwargs):
         return functional.local_response_norm(*args, **kwargs)
+    if func is F.dropout and _dropout_suits(*args, **kwargs):
+        return dropout(args[0], kwargs["p"])
     return None
 
 
@@ -32,3 +35,7 @@ def _norm_suits(x: Tensor, size: int, **constants: float) -> bool:
         and (x.is_contiguous() or x.movedim(1, -1).is_contiguous())
         and backends.choose(x.device.type, x.dtype) != backends.REFERENCE
     )
+
+
+def _dropout_suits(x: Tensor, p: float, training: bool, inplace: bool) -> bool:
+    return training and not inplace and 0 < p < 1 and is_ordinary(x) and x.dtype in FLOAT_DTYPES
