@@ -7,7 +7,6 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
-from functools import cache
 from itertools import groupby
 from pathlib import Path
 
@@ -16,21 +15,13 @@ import pytest
 
 import fastcnn
 from bench.timing import rotate
-from bench.workloads import DATA
-from fastcnn.datafiles.dataset import read_training_file
+from bench.workloads import DATA, TITLES, examples
 from fastcnn.text.tokenizer import Tokenizer
 from fastcnn.text.vocabulary import Vocabulary
 
 fasttext = pytest.importorskip("fasttext")
 
 WORK = "Raw text to label"
-TITLES = "thucnews_titles"
-FILES = {
-    TITLES: ("train.txt", "test.txt"),
-    "cnews": ("train.txt", "test.txt"),
-    "ag_news": ("train_large.csv", "test.csv"),
-    "dbpedia_sample": ("train.csv", "test.csv"),
-}
 # What a user of fastText must do to a text first. English goes in as it is, which favours fastText.
 SPACERS = {TITLES: " ".join, "cnews": " ".join, "ag_news": str, "dbpedia_sample": str}
 # Ends a new process by printing its peak memory in KB.
@@ -38,19 +29,6 @@ PEAK = "; print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
 
 both_forms = pytest.mark.parametrize("form", ["plain", "compressed"])
 needs_data = pytest.mark.skipif(DATA is None, reason="needs FASTCNN_DATA")
-
-
-@cache
-def examples(name, split):
-    """Texts and labels. Without the data, Zipf characters with the titles' lengths."""
-    if DATA:
-        rows, _ = read_training_file(DATA / name / FILES[name][split == "test"])
-        return [row.text for row in rows], [row.label for row in rows]
-    count = 87_408 if split == "train" else 10_000
-    random = np.random.default_rng(len(split))
-    weights = 1 / (np.arange(4760) + 10)
-    codes = 0x4E00 + random.choice(4760, (count, 19), p=weights / weights.sum())
-    return ["".join(map(chr, row)) for row in codes], [str(row[0] % 10) for row in codes]
 
 
 def long_texts(name):

@@ -10,7 +10,14 @@ from fastcnn.backends import cpu
 from fastcnn.backends.support.matrix_units import bfloat16_speedup
 
 # As in csrc/core/conv_pool/route.h.
-FLOAT_ROUTES = ("projected", "direct", "copied", "screened", "screened in bfloat16")
+FLOAT_ROUTES = (
+    "projected",
+    "direct",
+    "copied",
+    "screened",
+    "screened in tiles",
+    "screened in bfloat16",
+)
 ROUTES = (*FLOAT_ROUTES, "bfloat16", "product gradients")
 AMX = 8
 

@@ -28,8 +28,9 @@ def forced(request, cpu_target):
         skip_unless_screening(cpu_target)
     with routes_taken(request.param) as taken:
         yield
-    # Screening gives way to the direct route where many windows tie.
-    assert taken - {"direct"} <= {request.param} <= taken
+    assert request.param in taken
+    # Screening gives way to the direct route where many windows tie. Tiles suit only some widths.
+    assert taken <= {request.param, "direct"} or request.param == "screened in tiles"
 
 
 def test_small_integers_match_bit_for_bit(cpu_target, forced):
@@ -86,7 +87,8 @@ CLEAR_CHOICES = {
     "projected": {"batch": 64, "length": 32, "rows": 100, "dim": 128, "filters": (64, 64)},
     "direct": {"batch": 1, "length": 4, "dim": 256, "filters": (64, 64)},
     "copied": {"batch": 1, "length": 4, "dim": 256, "filters": (256, 256), "conv1d": True},
-    "screened": {"batch": 2, "length": 500, "dim": 256, "filters": (128, 128), "floats": True},
+    "screened": {"batch": 2, "length": 900, "rows": 900, "dim": 256, "filters": (128, 128)},
+    "screened in tiles": {"length": 500, "dim": 256, "filters": (128, 128), "floats": True},
     "screened in bfloat16": {"length": 600, "dim": 256, "filters": (64, 64), "floats": True},
 }
 

@@ -7,11 +7,11 @@ import torch
 
 import fastcnn
 from fastcnn import functional, reference
-from tests.ops.cpu_routes import routes_taken, skip_unless_screening
+from tests.ops.cpu_routes import ROUTES, routes_taken, skip_unless_screening
 from tests.ops.harness import assert_as_accurate, assert_exact, assert_identical, make_case
 
 
-@pytest.fixture(params=["screened", "screened in bfloat16"], ids=["int16", "bfloat16"])
+@pytest.fixture(params=[route for route in ROUTES if "screened" in route])
 def screening(request, cpu_target):
     """Forces screening, and checks that it served, or that it left blocks to the direct route."""
     skip_unless_screening(cpu_target)
@@ -20,7 +20,8 @@ def screening(request, cpu_target):
     def forced(gives_way=False):
         with routes_taken(request.param) as taken:
             yield
-        assert "direct" in taken if gives_way else taken == {request.param}
+        assert ("direct" in taken) == gives_way
+        assert gives_way or request.param in taken
 
     return forced
 
@@ -61,9 +62,13 @@ def test_differences_too_small_for_int16_still_decide(screening, cpu_target, sha
         assert_exact(case, cpu_target)
 
 
+def first_tap_of_ones():
+    return torch.ones(64, 256, 2) * torch.tensor([1, 0])
+
+
 def test_worst_case_rounding_cannot_hide_the_best_window(screening):
     # Scaled to the length 32,000, every element of the best row rounds down and its rival's up.
-    x, weight = torch.zeros(1, 400, 256), torch.ones(64, 256, 1)
+    x, weight = torch.zeros(1, 400, 256), first_tap_of_ones()
     x[0, :, 1] = torch.arange(400.0) - 30_000  # the other windows are far behind
     x[0, [100, 200], 0], weight[:, 0] = 32_000, 0
     x[0, 100, 1:] = 31 / 64
@@ -75,7 +80,7 @@ def test_worst_case_rounding_cannot_hide_the_best_window(screening):
 def test_worst_case_rounding_to_bfloat16_cannot_hide_the_best_window(screening):
     # Scaled to the length 32,000, the best row's elements all round down by nearly half a step.
     # Nearly all of its rival's round up, and the filter lies along both.
-    x, weight = torch.zeros(1, 400, 256), torch.ones(64, 256, 1)
+    x, weight = torch.zeros(1, 400, 256), first_tap_of_ones()
     x[0, :, 1:] = -1 - torch.arange(400.0)[:, None]
     x[0, 100, 1:], x[0, 200, 1:], weight[:, 0] = 1024 + 3.875, 1024 + 4.125, 0
     x[0, 200, 240:] = 1024
@@ -91,6 +96,17 @@ def test_real_numbers_give_the_direct_routes_bits(screening):
         expected = case.run(functional)
     with screening():
         assert_identical(case.run(functional), expected)
+
+
+@pytest.mark.parametrize("width", [2, 3, 4, 5])
+def test_near_copies_of_the_best_window_are_told_apart(screening, width):
+    case = make_case(2, 61, 0, 64, (width,), (70,), floats=True, draw=torch.randn)
+    case.table = case.table.repeat(1, 3, 1) + 1e-5 * torch.randn(2, 183, 64)
+    arguments = (None, case.table, case.weights, case.biases, None, 0)
+    with routes_taken("direct"):
+        expected = functional.conv_pool_windows(*arguments)
+    with screening():
+        assert_identical(functional.conv_pool_windows(*arguments), expected)
 
 
 @pytest.mark.parametrize("scale", [0.0, 2.0**-100, 2.0**-30, 2.0**30, 2.0**60])

@@ -1,7 +1,7 @@
 // The choice of a route for each layer, by estimates of their costs.
 #pragma once
 
-#include "core/conv_pool/screening.h"
+#include "core/conv_pool/tile_screening.h"
 
 namespace fastcnn {
 
@@ -90,13 +90,24 @@ Route choose_route(const Context& context, const Filters<T>& layer, const Chunk&
     const double rows = screening_cost(distinct, 0, 0, dim, taps) + 2.0 * distinct / dim;
     consider(Route::int16, (rows + packing) * per_row + transposing + adding);
   }
+  // The other screens only take the place of a route with the same bits, and so change no result.
+  const bool scores_directly = best.second == Route::screened || best.second == Route::direct;
+  const auto may_take = [&](Route route) {
+    return can_screen && (scores_directly || forced == route);
+  };
+  if (may_take(Route::screened_in_tiles) && suits_tiles(layer.width)) {
+    // A mixture is multiplied by one tap of each filter, where a token is by all of them.
+    const double tiles = windows / windows_per_tile(layer.width) + 0.5 * chunk.sizes.size();
+    const double per_tile = double(kTilePoints) / layer.width;
+    const double rows = screening_cost(tiles * per_tile, chunk.sizes.size(), windows, dim,
+                                       layer.count / 2 + 1, 0.58, 1.3);
+    consider(Route::screened_in_tiles, (rows + 2 * packing * per_tile) * per_row + transposing);
+  }
   if (!has_units) return best.second;
 
   const int64_t calls = ceil_div(layer.count, kLargestBlock) * ceil_div(distinct, kProductRows);
   const double product = bfloat16_product_cost(context, distinct, dim, taps, calls);
-  // Only in place of a route with the same bits, so that the units change no float32 result.
-  const bool scores_directly = best.second == Route::screened || best.second == Route::direct;
-  if (can_screen && (scores_directly || forced == Route::screened_in_bfloat16)) {
+  if (may_take(Route::screened_in_bfloat16)) {
     // On random vectors the bound grows with the root of a window's size, in standard deviations.
     const double rescored = std::min(std::exp(0.023 * std::sqrt(span)), windows);
     consider(Route::screened_in_bfloat16, screened(0.0, rescored) + product);

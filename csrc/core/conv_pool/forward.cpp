@@ -8,10 +8,13 @@
 namespace fastcnn {
 namespace {
 
+constexpr int64_t kShortChunk = 1 << 11;  // positions
+
 // A longer chunk repeats more tokens, but its projections leave the cache. Short rows are cheaper
 // to project again than to fetch, and a float input repeats nothing.
 int64_t positions_per_chunk(const Texts& texts) {
-  return texts.ids ? std::clamp<int64_t>(16 * texts.dim * texts.dim, 1 << 11, 1 << 16) : 1 << 11;
+  return texts.ids ? std::clamp<int64_t>(16 * texts.dim * texts.dim, kShortChunk, 1 << 16)
+                   : kShortChunk;
 }
 
 // The most filters whose projections stay in the L2 cache, unless that leaves the product too
@@ -28,7 +31,8 @@ int64_t block_size(int64_t width, int64_t bytes_per_tap, int64_t features, int64
 constexpr int64_t kPlannedThreads = 2;
 
 bool is_screened(Route route) {
-  return route == Route::screened || route == Route::screened_in_bfloat16;
+  return route == Route::screened || route == Route::screened_in_tiles ||
+         route == Route::screened_in_bfloat16;
 }
 
 // A chunk and its tokens' embeddings, in the forms that some routes need.
@@ -38,11 +42,13 @@ struct Gathered {
   Rows<T> rows;                         // by slot
   std::vector<const T*> by_position;    // for the routes that score windows themselves
   QuantizedRows in_int16, in_bfloat16;  // for screening
+  std::vector<QuantizedTiles> tiles;    // likewise, by layer
   NarrowMatrix narrow;                  // for Route::bfloat16
 
   Gathered() = default;
 
-  Gathered(const Context& context, const Texts& texts, Chunk own, const std::vector<Route>& routes)
+  Gathered(const Context& context, const Texts& texts, Chunk own,
+           const std::vector<Filters<T>>& layers, const std::vector<Route>& routes)
       : chunk(std::move(own)) {
     const auto taking = [&](Route route) -> size_t {
       return std::count(routes.begin(), routes.end(), route);
@@ -60,6 +66,11 @@ struct Gathered {
       };
       if (taking(Route::screened) || taking(Route::int16)) in_int16 = quantized(nullptr);
       if (taking(Route::screened_in_bfloat16)) in_bfloat16 = quantized(context.matrix_units);
+      tiles.resize(taking(Route::screened_in_tiles) ? layers.size() : 0);
+      for (size_t i = 0; i < tiles.size(); ++i) {
+        if (routes[i] != Route::screened_in_tiles) continue;
+        tiles[i] = QuantizedTiles(context, chunk, by_position.data(), layers[i], texts.dim);
+      }
       if (taking(Route::bfloat16)) narrow = narrow_embeddings(context, texts, chunk.ids);
     }
   }
@@ -88,12 +99,7 @@ struct Pooler {
         route = Route::projected;
       }
       if (is_screened(route)) {
-        const QuantizedRows& quantized =
-            route == Route::screened ? gathered.in_int16 : gathered.in_bfloat16;
-        if (screen_block(*screen_at(context.level), gathered.chunk, gathered.by_position.data(),
-                         quantized, block, dim, features, windows, stride)) {
-          return route;
-        }
+        if (screen(route, block)) return route;
         route = Route::direct;
       }
     }
@@ -122,6 +128,20 @@ struct Pooler {
     }
     pool(gathered.chunk, block, projected, count, columns);
     return true;
+  }
+
+  bool screen(Route route, const Filters<float>& block) const {
+    const ScreenedBlock task{*screen_at(context.level),
+                             gathered.chunk,
+                             gathered.by_position.data(),
+                             block,
+                             dim,
+                             features,
+                             windows,
+                             stride};
+    if (route == Route::screened_in_tiles)
+      return screen_tiles(context, task, gathered.tiles[block.layer]);
+    return screen_block(task, route == Route::screened ? gathered.in_int16 : gathered.in_bfloat16);
   }
 
   void project_in_bfloat16(const Filters<float>& block) const {
@@ -219,23 +239,29 @@ void conv_pool_forward(const Context& context, const Texts& texts, std::vector<F
   const double vectors = double(taps) / context.kernels<T>().lanes + layers.size();
   const Threads threads =
       context.threads.for_work((texts.batch * texts.length + 8) * vectors * (dim + 8));
-  const bool rounds = std::count(routes.begin(), routes.end(), Route::bfloat16);
-  const int64_t planned = rounds ? kPlannedThreads : threads.count();
+  const auto any_takes = [&](Route route) {
+    return std::count(routes.begin(), routes.end(), route);
+  };
+  const int64_t planned = any_takes(Route::bfloat16) ? kPlannedThreads : threads.count();
   const auto blocks = split(layers, dim, [&](const Filters<T>& layer) {
     const Route route = routes[layer.layer];
+    if (route == Route::screened_in_tiles) return block_size(1, 0, stride, planned);
     // The matrix units lose more to a narrow product than to the cache.
     if (route == Route::bfloat16 || route == Route::screened_in_bfloat16) return kLargestBlock;
     const int64_t rows = route == Route::direct || route == Route::copied ? 0 : sample.ids.size();
     return block_size(layer.width, (rows + dim) * sizeof(T), stride, planned);
   });
 
+  // Tiles share no tokens, and take more memory than rows do.
+  const int64_t fewest =
+      any_takes(Route::screened_in_tiles) ? count_chunks(texts, layers, kShortChunk) : chunks;
   run_chunks(
-      texts, std::max(chunks, chunks_to_occupy(planned, texts, blocks.size())), blocks.size(),
+      texts, std::max(fewest, chunks_to_occupy(planned, texts, blocks.size())), blocks.size(),
       threads,
       [&](int64_t begin, int64_t end) {
         const bool is_sample = std::pair(begin, end) == sampled;
         return Gathered<T>(context, texts,
-                           is_sample ? std::move(sample) : Chunk(texts, begin, end, layers),
+                           is_sample ? std::move(sample) : Chunk(texts, begin, end, layers), layers,
                            routes);
       },
       [&](const Gathered<T>& gathered, int64_t task) {

@@ -7,10 +7,11 @@
 namespace fastcnn {
 
 enum class Route {
-  projected,  // each distinct token times the filters' taps, then sums of those
-  direct,     // each window times the filters: for few windows or few filters
-  copied,     // the same on copies of the windows, each laid out as one row like a filter
-  screened,   // in int16 first: see screening.h
+  projected,          // each distinct token times the filters' taps, then sums of those
+  direct,             // each window times the filters: for few windows or few filters
+  copied,             // the same on copies of the windows, each laid out as one row like a filter
+  screened,           // in int16 first: see screening.h
+  screened_in_tiles,  // bit for bit the same, with fewer products: see tile_screening.h
   // These need matrix units.
   screened_in_bfloat16,  // bit for bit as `screened` and `direct`
   bfloat16,              // as `projected`, with products in bfloat16: only for results in that type

@@ -8,17 +8,9 @@ namespace {
 constexpr float kLength = 32000;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-// The value of one int16 step for a vector of this squared length; NaN if it cannot be screened.
-// The floor covers squares that underflowed.
-float scale_for(float squared_length) {
-  if (!(squared_length < 0x1p80f)) return std::numeric_limits<float>::quiet_NaN();
-  return std::sqrt(std::max(squared_length, 0x1p-80f)) / kLength;
-}
-
 // A block of filters [count, width, dim], with one scale for all the taps of a filter.
 struct ScaledFilters {
   float scales[kLargestBlock];
-  float floors[kLargestBlock] = {};  // scaled, the score above which ReLU passes a filter
   bool can_screen = true;
 
   ScaledFilters(const Screen& screen, const Filters<float>& block, int64_t dim) {
@@ -30,34 +22,39 @@ struct ScaledFilters {
         can_screen &= !std::isnan(own);
         scales[f] = std::max(scales[f], own);
       }
-      floors[f] = !block.relu ? -kInfinity : block.bias ? -block.bias[f] / scales[f] : 0;
     }
   }
 };
 
-// These two write the scaled rows' projections [rows, columns], and return a bound on their error.
+// The furthest that rounding moved any scaled tap, and any of their products.
+struct Rounding {
+  float of_taps, of_products;
+};
 
-float project_in_int16(const Screen& screen, const QuantizedRows& rows, const Filters<float>& block,
-                       const float* scales, int64_t dim, int32_t* projected) {
+// These two write the scaled rows' projections [rows, columns].
+
+Rounding project_in_int16(const Screen& screen, const QuantizedRows& rows,
+                          const Filters<float>& block, const float* scales, int64_t dim,
+                          int32_t* projected) {
   const int64_t pairs = ceil_div(dim, 2), taps = block.count * block.width;
   const int64_t columns = block.columns(screen.lanes);
   const Scratch memory(pairs * (columns + taps) * sizeof(int32_t));
   int32_t *panel = memory.as<int32_t>(), *quantized = panel + pairs * columns;
+  float squared_change = 0;
   for (int64_t tap = 0; tap < taps; ++tap) {
-    screen.quantize(block.weights + tap * dim, dim, 1 / scales[tap / block.width],
-                    quantized + tap * pairs);
+    const float own = screen.quantize(block.weights + tap * dim, dim, 1 / scales[tap / block.width],
+                                      quantized + tap * pairs);
+    squared_change = std::max(squared_change, own);
   }
   screen.pack(quantized, block.count, block.width, pairs, false, panel, columns);
   screen.project(rows.pointers.data(), rows.scales.size(), pairs, panel, columns, columns,
                  projected);
-  // Rounding moves each vector by at most sqrt(dim) / 2 steps. The tenth on top covers the float32
-  // arithmetic around it.
-  return 1.1f * (kLength * std::sqrt(float(dim)) + dim / 4.0f);
+  return {std::sqrt(squared_change), 0};
 }
 
-float project_in_bfloat16(const Screen& screen, const QuantizedRows& rows,
-                          const Filters<float>& block, const float* scales, int64_t dim,
-                          int32_t* projected) {
+Rounding project_in_bfloat16(const Screen& screen, const QuantizedRows& rows,
+                             const Filters<float>& block, const float* scales, int64_t dim,
+                             int32_t* projected) {
   const int64_t columns = block.columns(screen.lanes);
   float squared_change = 0, largest = 0;
   const NarrowMatrix taps(
@@ -72,16 +69,19 @@ float project_in_bfloat16(const Screen& screen, const QuantizedRows& rows,
                   largest =
                       std::max(largest, screen.to_integers(row, columns, projected + i * columns));
                 });
-  // If rounding moves x by a and w by b, Cauchy-Schwarz has <x, w> move by at most
-  // a |w| + b (|x| + a). A float32 sum of `dim` terms, the library's or the exact score's, is off
-  // by at most dim 2^-23 |x| |w|. The product is then rounded to 8 bits, and cut to an integer. The
-  // fiftieth on top covers the float32 arithmetic around it.
-  const float a = rows.largest_change, b = std::sqrt(squared_change);
-  const float summing = 2 * dim * 0x1p-23f * kLength * kLength;
-  return 1.02f * (a * kLength + b * (kLength + a) + summing + largest * 0x1p-8f + 1);
+  // The library's float32 sum is off by at most dim 2^-23 |x| |w|, even if it truncates. That is
+  // then rounded to 8 bits, and cut to an integer.
+  const float summing = dim * 0x1p-23f * kLength * kLength;
+  return {std::sqrt(squared_change), 1.02f * (summing + largest * 0x1p-8f + 1)};
 }
 
 }  // namespace
+
+// The floor covers squares that underflowed.
+float scale_for(float squared_length) {
+  if (!(squared_length < 0x1p80f)) return std::numeric_limits<float>::quiet_NaN();
+  return std::sqrt(std::max(squared_length, 0x1p-80f)) / kLength;
+}
 
 double screening_cost(int64_t distinct, int64_t texts, int64_t positions, int64_t dim, int64_t taps,
                       double product, double rescored) {
@@ -96,7 +96,7 @@ QuantizedRows::QuantizedRows(Threads threads, const Screen& screen, const Matrix
                              const std::vector<const float*>& rows, int64_t dim)
     : scales(rows.size()), units(units) {
   const int64_t count = rows.size(), pairs = ceil_div(dim, 2);
-  std::vector<float> squared_changes(units ? count : 0);
+  std::vector<float> squared_changes(count);
   if (units) {
     narrow = NarrowMatrix(count, dim);
   } else {
@@ -110,7 +110,8 @@ QuantizedRows::QuantizedRows(Threads threads, const Screen& screen, const Matrix
         squared_changes[i] = screen.round_to_bfloat16(rows[i], dim, 1 / scales[i], narrow.row(i));
       } else {
         pointers[i] = memory.as<int32_t>() + i * pairs;
-        screen.quantize(rows[i], dim, 1 / scales[i], memory.as<int32_t>() + i * pairs);
+        squared_changes[i] =
+            screen.quantize(rows[i], dim, 1 / scales[i], memory.as<int32_t>() + i * pairs);
       }
     }
   });
@@ -136,35 +137,59 @@ bool project_rounded(const Screen& screen, const QuantizedRows& rows, const Filt
   return true;
 }
 
-bool screen_block(const Screen& screen, const Chunk& chunk, const float* const* rows,
-                  const QuantizedRows& quantized, const Filters<float>& block, int64_t dim,
-                  float* features, int32_t* windows, int64_t stride) {
-  const ScaledFilters scaled(screen, block, dim);
+bool screen_block(const ScreenedBlock& task, const QuantizedRows& quantized) {
+  const Filters<float>& block = task.block;
+  const ScaledFilters scaled(task.screen, block, task.dim);
   if (quantized.scales.empty() || !scaled.can_screen) return false;
-  const int64_t width = block.width, columns = block.columns(screen.lanes);
-  const Scratch memory(chunk.ids.size() * columns * sizeof(int32_t) + kOverread);
-  int32_t* projected = memory.as<int32_t>();
+  const int64_t columns = block.columns(task.screen.lanes);
+  const Scratch memory(quantized.scales.size() * columns * sizeof(int32_t) + kOverread);
   const auto project = quantized.units ? project_in_bfloat16 : project_in_int16;
-  const float error = project(screen, quantized, block, scaled.scales, dim, projected);
+  const Rounding rounding =
+      project(task.screen, quantized, block, scaled.scales, task.dim, memory.as<int32_t>());
+  const float error =
+      task.product_error(quantized.largest_change, rounding.of_taps) + rounding.of_products;
+  return task.pool(scaled.scales, [&](int64_t, ShortlistJob& job) {
+    job.projections = memory.as<int32_t>(), job.columns = columns;
+    job.scales = quantized.scales.data();
+    float scale = 0;
+    for (int64_t t = 0; t < job.windows + block.width - 1; ++t) {
+      scale = std::max(scale, job.scales[job.slots[t]]);
+    }
+    job.error = scale * block.width * error;
+  });
+}
 
+// If rounding moves x by a and w by b, then by Cauchy-Schwarz <x, w> moves by at most
+//   a |w| + b (|x| + a).
+// Each float32 addition, in the exact score or around it, may cost another 2^-24 |x| |w|. The
+// fiftieth on top covers the error of the lengths themselves.
+float ScreenedBlock::product_error(float a, float b) const {
+  const int64_t additions = block.width * (ceil_div(dim, screen.lanes) + 1) + 24;
+  return 1.02f * (a * kLength + b * (kLength + a) + additions * 0x1p-24f * kLength * kLength);
+}
+
+bool ScreenedBlock::pool(const float* filter_scales,
+                         const std::function<void(int64_t, ShortlistJob&)>& describe) const {
+  float floors[kLargestBlock] = {};  // scaled, the score above which ReLU passes a filter
+  for (int64_t f = 0; f < block.count; ++f) {
+    floors[f] = !block.relu ? -kInfinity : block.bias ? -block.bias[f] / filter_scales[f] : 0;
+  }
   const int64_t longest = block.windows(*std::max_element(chunk.sizes.begin(), chunk.sizes.end()));
   const int64_t capacity = block.count * (8 + longest / 8);
   const Scratch scores(longest * screen.lanes * sizeof(float)), list(capacity * sizeof(Candidate));
   Candidate* candidates = list.as<Candidate>();
+  ShortlistJob job{};
+  job.filters = block.count, job.width = block.width, job.floors = floors;
+  job.scores = scores.as<float>(), job.candidates = candidates, job.capacity = capacity;
 
   for (size_t text = 0; text < chunk.sizes.size(); ++text) {
-    const int64_t first = chunk.starts[text] - block.left,
-                  scored = block.windows(chunk.sizes[text]);
-    const int32_t* slots = chunk.slots.data() + first;
-    float scale = 0;
-    for (int64_t t = 0; t < scored + width - 1; ++t)
-      scale = std::max(scale, quantized.scales[slots[t]]);
-    const int64_t found = screen.shortlist(
-        {projected, quantized.scales.data(), slots, scored, block.count, width, columns,
-         scaled.floors, scale * width * error, scores.as<float>(), candidates, capacity});
+    const int64_t first = chunk.starts[text] - block.left;
+    job.slots = chunk.slots.data() + first, job.windows = block.windows(chunk.sizes[text]);
+    describe(text, job);
+    const int64_t found = screen.shortlist(job);
     if (found < 0) return false;
 
-    screen.score(rows + first, block.weights, width, dim, candidates, found);
+    screen.score(rows + first, block.weights, block.width, dim, candidates, found);
 
     float best[kLargestBlock];
     int32_t where[kLargestBlock] = {};

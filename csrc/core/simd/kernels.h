@@ -164,6 +164,8 @@ struct Candidate {
   float score;
 };
 
+constexpr int kTilePoints = 6;
+
 // One text's approximate scores for a block of filters, each within `error` of the truth.
 struct ShortlistJob {
   const int32_t* projections;  // [slots, columns]
@@ -175,6 +177,10 @@ struct ShortlistJob {
   float* scores;  // scratch, [windows, lanes]
   Candidate* candidates;
   int64_t capacity;
+  // Null, or each of a tile's windows as a mixture of its products: see conv_pool/tile_screening.h.
+  // Then `projections` is [points, tiles, columns], and `scales` is by tile.
+  const float (*mixtures)[kTilePoints];
+  int64_t point_pitch;
 };
 
 // The routines of conv_pool/screening.h. An int32 input holds two int16.
@@ -182,8 +188,8 @@ struct Screen {
   int64_t lanes;
   // Also prefetches `dim` values at `upcoming`.
   float (*squared_length)(const float* row, int64_t dim, const float* upcoming);
-  void (*quantize)(const float* row, int64_t dim, float factor, int32_t* pairs);  // dim >= 32
-  // Rounds row * factor, and returns the squared length of what the rounding changed.
+  // These two round row * factor, and return at least the squared length of what that changed.
+  float (*quantize)(const float* row, int64_t dim, float factor, int32_t* pairs);  // dim >= 32
   float (*round_to_bfloat16)(const float* row, int64_t dim, float factor, BFloat16* rounded);
   // Converts `count` values, a multiple of `lanes`, and returns the largest magnitude among them.
   float (*to_integers)(const BFloat16* values, int64_t count, int32_t* integers);

@@ -30,19 +30,27 @@ inline float squared_length(const float* row, int64_t dim, const float* upcoming
 
 // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
 template <int N>
-FASTCNN_INLINE Vec<int32_t, N> round_to_int16(const float* from, float factor) {
-  return (Vec<int32_t, N>)(load<float, N>(from) * factor + 0x1.8p23f) & 0xFFFF;
+FASTCNN_INLINE Vec<int32_t, N> round_to_int16(const float* from, float factor,
+                                              Vec<float, N>& squared_change) {
+  const Vec<float, N> value = load<float, N>(from) * factor, shifted = value + 0x1.8p23f;
+  const Vec<float, N> change = value - (shifted - 0x1.8p23f);
+  squared_change += change * change;
+  return (Vec<int32_t, N>)shifted & 0xFFFF;
 }
 
-inline void quantize(const float* row, int64_t dim, float factor, int32_t* pairs) {
+inline float quantize(const float* row, int64_t dim, float factor, int32_t* pairs) {
   constexpr int lanes = kLanes<float>;
   const int64_t whole = dim / 2;
+  Vec<float> low_change = {}, high_change = {};
   for (int64_t step = 0; step < whole; step += lanes) {
     const int64_t i = std::min<int64_t>(step, whole - lanes);
-    const auto high = (Vec<uint32_t>)round_to_int16<lanes>(row + whole + i, factor) << 16;
-    store(pairs + i, round_to_int16<lanes>(row + i, factor) | (Vec<int32_t>)high);
+    const auto high = (Vec<uint32_t>)round_to_int16<lanes>(row + whole + i, factor, high_change)
+                      << 16;
+    store(pairs + i, round_to_int16<lanes>(row + i, factor, low_change) | (Vec<int32_t>)high);
   }
-  if (dim % 2) store(pairs + whole, round_to_int16<1>(row + dim - 1, factor));
+  Vec<float, 1> last_change = {};
+  if (dim % 2) store(pairs + whole, round_to_int16<1>(row + dim - 1, factor, last_change));
+  return total<float>(low_change + high_change) + last_change[0];
 }
 
 inline float round_to_bfloat16(const float* row, int64_t dim, float factor, BFloat16* rounded) {
@@ -89,24 +97,51 @@ inline void to_floats(float* values, const float* row_scales, int64_t rows,
   }
 }
 
+// These two write the windows' scores under one vector of filters, and return the best.
+
+FASTCNN_INLINE Vec<float> score_by_taps(const ShortlistJob& job, int64_t filter) {
+  Vec<float> best = splat(-std::numeric_limits<float>::infinity());
+  for (int64_t t = 0; t < job.windows; ++t) {
+    Vec<float> score = {};
+    const int32_t* upcoming =
+        job.projections + job.slots[t + kLookahead / 4] * job.columns + filter;
+    for (int64_t tap = 0; tap < job.width; ++tap) {
+      prefetch<1>(upcoming + tap * job.filters);
+      const int64_t slot = job.slots[t + tap];
+      const int32_t* row = job.projections + slot * job.columns + tap * job.filters + filter;
+      score += __builtin_convertvector(load(row), Vec<float>) * job.scales[slot];
+    }
+    store(job.scores + t * kLanes<float>, score);
+    best = score > best ? score : best;
+  }
+  return best;
+}
+
+FASTCNN_INLINE Vec<float> score_by_tiles(const ShortlistJob& job, int64_t filter) {
+  Vec<float> best = splat(-std::numeric_limits<float>::infinity());
+  for (int64_t tile = 0, t = 0; t < job.windows; ++tile) {
+    Vec<float> products[kTilePoints];
+    FASTCNN_UNROLL
+    for (int p = 0; p < kTilePoints; ++p) {
+      const int32_t* row = job.projections + p * job.point_pitch + tile * job.columns + filter;
+      products[p] = __builtin_convertvector(load(row), Vec<float>) * job.scales[tile];
+    }
+    for (int64_t i = 0; i <= kTilePoints - job.width && t < job.windows; ++i, ++t) {
+      Vec<float> score = {};
+      FASTCNN_UNROLL
+      for (int p = 0; p < kTilePoints; ++p) score += products[p] * job.mixtures[i][p];
+      store(job.scores + t * kLanes<float>, score);
+      best = score > best ? score : best;
+    }
+  }
+  return best;
+}
+
 inline int64_t shortlist(const ShortlistJob& job) {
   constexpr int lanes = kLanes<float>;
   int64_t found = 0;
   for (int64_t filter = 0; filter < job.filters; filter += lanes) {
-    Vec<float> best = splat(-std::numeric_limits<float>::infinity());
-    for (int64_t t = 0; t < job.windows; ++t) {
-      Vec<float> score = {};
-      const int32_t* upcoming =
-          job.projections + job.slots[t + kLookahead / 4] * job.columns + filter;
-      for (int64_t tap = 0; tap < job.width; ++tap) {
-        prefetch<1>(upcoming + tap * job.filters);
-        const int64_t slot = job.slots[t + tap];
-        const int32_t* row = job.projections + slot * job.columns + tap * job.filters + filter;
-        score += __builtin_convertvector(load(row), Vec<float>) * job.scales[slot];
-      }
-      store(job.scores + t * lanes, score);
-      best = score > best ? score : best;
-    }
+    const Vec<float> best = job.mixtures ? score_by_tiles(job, filter) : score_by_taps(job, filter);
     const int64_t valid = std::min<int64_t>(lanes, job.filters - filter);
     const uint32_t zeroed = at_least(load(job.floors + filter), best + job.error);
     const uint32_t wanted = ((1u << valid) - 1) & ~zeroed;
