@@ -31,7 +31,7 @@ WORKERS = min(len(os.sched_getaffinity(0)), 12) if HAS_GPU else 1
 SHARES = {"build": 0.25, "test": 0.25, "sanitize": 0.15, "time": 0.35}  # of the time
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-rfEs", "--tb=short", "--show-capture=stdout"]
 PYTEST += ["--disable-warnings", "-p", "no:cacheprovider", "-p", "bench.shard"]
-SUITE = ["tests/ops", "tests/gpu", "tests/modules", "tests/test_optim.py"]
+SUITE = ["tests/ops", "tests/gpu", "tests/modules", "tests/acceleration", "tests/test_optim.py"]
 SUITE += ["--continue-on-collection-errors", "--gpu-only"]
 # Small inputs that reach every kernel and route, since the sanitizer slows them greatly.
 SANITIZED = [

@@ -39,11 +39,10 @@ def _claim(
     slots: tl.tensor, found: tl.tensor, wanted: tl.tensor, tokens: tl.tensor, first_slot: tl.tensor
 ) -> tl.tensor:
     """Give a row to each token that has none. Returns it at one of the token's positions, or -1."""
-    # This look only spares atomics. Threads that hold copies of one position may see it differently,
-    # so nothing else may depend on it. An atomic's result is shared among them, and 0 if skipped.
-    absent = tl.load(slots + found, wanted, other=0) == NO_ROW
+    # A plain load first would spare atomics, but threads that hold copies of one position could
+    # then see different values. Triton shares an atomic's result among them.
     claim = tl.full((_ROWS,), _CLAIMED, tl.int32)
-    won = wanted & (tl.atomic_max(slots + found, claim, absent, sem="relaxed") == NO_ROW)
+    won = wanted & (tl.atomic_max(slots + found, claim, wanted, sem="relaxed") == NO_ROW)
     ones = won.to(tl.int32)
     count = tl.sum(ones)
     first = tl.atomic_add(slots + tokens, count, count > 0, sem="relaxed") - NO_ROW
