@@ -28,6 +28,11 @@ CHARACTER_MODEL = {
     **{"max_length": 1014, "batch_size": 128, "epochs": 5, "learning_rate": 5e-4},
     **{"optimizer": "muon", "schedule": "linear", "patience": 3, "dev_fraction": 0.05},
 }
+# No text is met twice, so none can be learned by heart, and each must teach all that it can.
+_ONE_EPOCH = {
+    **dict.fromkeys(("dropout", "token_dropout", "pair_dropout", "adversarial"), 0.0),
+    **{"learning_rate": 5e-3, "embedding_learning_rate": 0.1},
+}
 
 
 def default_dev_fraction(rows: int) -> float:
@@ -60,7 +65,7 @@ def default_settings(
     if mean_length > 200:
         settings |= {"kernel_sizes": (1, 2), "num_filters": (512, 128), "pair_dropout": 0.1}
     if given_epochs == 1:
-        settings |= {"adversarial": 0.0}  # no text is met twice, so none can be learned by heart
+        settings |= _ONE_EPOCH
     least_steps = 1000 if is_multi else 400
     epochs = min(max(epochs, round(least_steps / math.ceil(rows / batch_size))), 60)
     return {**settings, "batch_size": batch_size, "epochs": epochs}
