@@ -45,8 +45,8 @@ def make_network(kind, classes=5, **settings):
 @pytest.mark.parametrize(
     ("classes", "texts", "length", "settings"),
     [
-        (5, 60, 12, {"kernel_sizes": (1, 2, 3), "num_filters": (70, 9, 33), "padding": 1}),
-        (40, 3, 90, {"kernel_sizes": (2,), "num_filters": 24, "embed_dim": 67}),
+        (5, 100, 12, {"kernel_sizes": (1, 2, 3), "num_filters": (70, 9, 33), "padding": 1}),
+        (140, 3, 90, {"kernel_sizes": (2,), "num_filters": 24, "embed_dim": 67}),
         (2, 1, 2, {"kernel_sizes": (1, 4), "num_filters": 1, "embed_dim": 3}),
         (5, 20, 9, {"num_filters": 8, "embedding": "frozen"}),
         (5, 20, 9, {"num_filters": 8, "embedding": "two-channel"}),

@@ -1,9 +1,11 @@
 #include "core/train/dense.h"
 
+#include <numeric>
+
 namespace fastcnn {
 namespace {
 
-constexpr int64_t kTextsPerTask = 24, kWeightsPerTask = 4096;
+constexpr int64_t kRowsPerTask = 96, kColumnsPerTask = 64, kWeightsPerTask = 4096;
 
 // Each bit of the result depends on every bit of `x`. These are MurmurHash3's final steps.
 inline uint32_t scrambled(uint32_t x) {
@@ -12,68 +14,67 @@ inline uint32_t scrambled(uint32_t x) {
   return x ^ x >> 16;
 }
 
+// c[rows x columns] = a[rows x depth] * b[depth x columns]. If `transposed`, b is stored as
+// [columns x depth].
+void multiply(const Context& context, const float* a, const float* b, bool transposed, int64_t rows,
+              int64_t depth, int64_t columns, float* c) {
+  const Kernels<float>& kernels = context.kernels<float>();
+  const int64_t blocks = ceil_div(columns, kColumnsPerTask);
+  const Threads threads = context.threads.for_work(double(rows) * depth * columns / 16);
+  threads.run_tasks(blocks * ceil_div(rows, kRowsPerTask), [&](int64_t task) {
+    const int64_t top = task / blocks * kRowsPerTask, left = task % blocks * kColumnsPerTask;
+    const int64_t height = std::min(kRowsPerTask, rows - top);
+    const int64_t width = std::min(kColumnsPerTask, columns - left);
+    const int64_t pitch = round_up(width, kernels.lanes);
+    const Scratch memory((depth + height) * pitch * sizeof(float));
+    float *const panel = memory.as<float>(), *const products = panel + depth * pitch;
+    if (transposed) kernels.pack(b + left * depth, width, 1, depth, false, panel, pitch);
+    for (int64_t d = 0; !transposed && d < depth; ++d) {
+      float* const line = panel + d * pitch;
+      std::fill(std::copy_n(b + d * columns + left, width, line), line + pitch, 0.0f);
+    }
+    const float* starts[kRowsPerTask];
+    for (int64_t row = 0; row < height; ++row) starts[row] = a + (top + row) * depth;
+    kernels.project(starts, height, depth, panel, pitch, pitch, products);
+    for (int64_t row = 0; row < height; ++row) {
+      std::copy_n(products + row * pitch, width, c + (top + row) * columns + left);
+    }
+  });
+}
+
 }  // namespace
 
-void Dropout::apply(float* values, int64_t begin, int64_t end) const {
+void Dropout::apply(Threads threads, float* values, int64_t count) const {
   if (share == 0) return;
-  const int32_t lowest_kept = share * 0x1p24f;
-  const float scale = kept_scale();
-  uint32_t counter = seed + begin;
-  for (int64_t i = begin; i < end; ++i) {
-    values[i] *= int32_t(scrambled(counter++) >> 8) >= lowest_kept ? scale : 0;
+  threads.for_work(2.0 * count).run_ranges(count, kWeightsPerTask, [&](int64_t begin, int64_t end) {
+    const int32_t lowest_kept = share * 0x1p24f;
+    const float scale = kept_scale();
+    uint32_t counter = seed + begin;
+    for (int64_t i = begin; i < end; ++i) {
+      values[i] *= int32_t(scrambled(counter++) >> 8) >= lowest_kept ? scale : 0;
+    }
+  });
+}
+
+void Classifier::forward(const Context& context, const float* inputs, int64_t texts,
+                         float* logits) const {
+  multiply(context, inputs, weight, true, texts, features, classes, logits);
+  for (int64_t text = 0; text < texts; ++text) {
+    for (int64_t c = 0; c < classes; ++c) logits[text * classes + c] += bias[c];
   }
 }
 
-void Classifier::forward(const Context& context, const Dropout& dropout, float* inputs,
-                         int64_t texts, float* logits) const {
-  const Kernels<float>& kernels = context.kernels<float>();
-  const int64_t columns = round_up(classes, kernels.lanes);
-  const Scratch panel(features * columns * sizeof(float));
-  kernels.pack(weight, classes, 1, features, false, panel.as<float>(), columns);
-  const Threads threads = context.threads.for_work(texts * features * (columns / 8 + 2));
-  threads.run_ranges(texts, kTextsPerTask, [&](int64_t begin, int64_t end) {
-    dropout.apply(inputs, begin * features, end * features);
-    const float* rows[kTextsPerTask];
-    for (int64_t text = begin; text < end; ++text) rows[text - begin] = inputs + text * features;
-    const Scratch products(kTextsPerTask * columns * sizeof(float));
-    kernels.project(rows, end - begin, features, panel.as<float>(), columns, columns,
-                    products.as<float>());
-    for (int64_t text = begin; text < end; ++text) {
-      const float* row = products.as<float>() + (text - begin) * columns;
-      for (int64_t c = 0; c < classes; ++c) logits[text * classes + c] = row[c] + bias[c];
-    }
-  });
-}
-
-void Classifier::backward(const Context& context, const float* inputs, float kept_scale,
-                          const float* logit_gradient, int64_t texts, float* input_gradient,
-                          float* weight_gradient, float* bias_gradient) const {
-  const auto add_terms = context.kernels<float>().add_terms;
-  const auto for_text = [&](int64_t text, Term<float>* terms) {
-    for (int64_t c = 0; c < classes; ++c) {
-      terms[c] = {weight + c * features, kept_scale * logit_gradient[text * classes + c]};
-    }
-    float* const out = input_gradient + text * features;
-    const float* const in = inputs + text * features;
-    add_terms(terms, classes, 0, features, true, out);
-    for (int64_t f = 0; f < features; ++f) out[f] = in[f] != 0 ? out[f] : 0;
-  };
-  const auto for_class = [&](int64_t c, Term<float>* terms) {
-    double sum = 0;
-    for (int64_t text = 0; text < texts; ++text) {
-      terms[text] = {inputs + text * features, logit_gradient[text * classes + c]};
-      sum += terms[text].scale;
-    }
-    add_terms(terms, texts, 0, features, true, weight_gradient + c * features);
-    bias_gradient[c] = sum;
-  };
-  const Threads threads = context.threads.for_work(texts * features * (classes / 4 + 1));
-  threads.run_ranges(classes + texts, kTextsPerTask, [&](int64_t begin, int64_t end) {
-    std::vector<Term<float>> terms(std::max(classes, texts));
-    for (int64_t i = begin; i < end; ++i) {
-      i < classes ? for_class(i, terms.data()) : for_text(i - classes, terms.data());
-    }
-  });
+void Classifier::backward(const Context& context, const float* inputs, const float* logit_gradient,
+                          int64_t texts, float* input_gradient, float* weight_gradient,
+                          float* bias_gradient) const {
+  multiply(context, logit_gradient, weight, false, texts, classes, features, input_gradient);
+  const Scratch memory(classes * texts * sizeof(float));
+  float* const by_class = memory.as<float>();
+  context.kernels<float>().transpose(logit_gradient, 1, texts, classes, by_class);
+  multiply(context, by_class, inputs, false, classes, texts, features, weight_gradient);
+  for (int64_t c = 0; c < classes; ++c) {
+    bias_gradient[c] = std::accumulate(by_class + c * texts, by_class + (c + 1) * texts, 0.0);
+  }
 }
 
 void AdamW::step(const Context& context, const DenseWeights& weights,

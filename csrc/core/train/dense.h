@@ -14,7 +14,7 @@ struct Dropout {
   uint32_t seed;
 
   float kept_scale() const { return 1 / (1 - share); }
-  void apply(float* values, int64_t begin, int64_t end) const;
+  void apply(Threads threads, float* values, int64_t count) const;
 };
 
 // logits [texts, classes] = features [texts, features] * weight^T + bias
@@ -22,15 +22,10 @@ struct Classifier {
   const float *weight, *bias;
   int64_t classes, features;
 
-  // Applies the dropout to `inputs` in place first.
-  void forward(const Context& context, const Dropout& dropout, float* inputs, int64_t texts,
-               float* logits) const;
-
-  // `input_gradient` is for the inputs before dropout. Those that are 0 get none, which is right
-  // for both dropout and ReLU.
-  void backward(const Context& context, const float* inputs, float kept_scale,
-                const float* logit_gradient, int64_t texts, float* input_gradient,
-                float* weight_gradient, float* bias_gradient) const;
+  void forward(const Context& context, const float* inputs, int64_t texts, float* logits) const;
+  void backward(const Context& context, const float* inputs, const float* logit_gradient,
+                int64_t texts, float* input_gradient, float* weight_gradient,
+                float* bias_gradient) const;
 };
 
 // Every weight but the table's, end to end, with Adam's two moments.

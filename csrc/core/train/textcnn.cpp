@@ -17,7 +17,8 @@ void TrainedTextCnn::forward(const Dropout& dropout, bool may_round, float* logi
   context.may_round = may_round;
   conv_pool_forward(context, table_.texts(), layers_, features_.as<float>(),
                     windows_.as<int32_t>());
-  classifier_.forward(context_, dropout, features_.as<float>(), texts(), logits);
+  dropout.apply(context_.threads, features_.as<float>(), texts() * classifier_.features);
+  classifier_.forward(context_, features_.as<float>(), texts(), logits);
   kept_scale_ = dropout.kept_scale();
 }
 
@@ -25,14 +26,19 @@ void TrainedTextCnn::backward(const float* logit_gradient) {
   float* const gradient = dense_gradients_.emplace_back(dense_.size * sizeof(float)).as<float>();
   const auto gradient_of = [&](const float* weights) { return gradient + (weights - dense_.data); };
 
-  const Scratch feature_gradient(texts() * classifier_.features * sizeof(float));
-  classifier_.backward(context_, features_.as<float>(), kept_scale_, logit_gradient, texts(),
-                       feature_gradient.as<float>(), gradient_of(classifier_.weight),
-                       gradient_of(classifier_.bias));
+  const int64_t count = texts() * classifier_.features;
+  const Scratch memory(count * sizeof(float));
+  const float* const features = features_.as<float>();
+  float* const feature_gradient = memory.as<float>();
+  classifier_.backward(context_, features, logit_gradient, texts(), feature_gradient,
+                       gradient_of(classifier_.weight), gradient_of(classifier_.bias));
+  // A feature of 0 was stopped by dropout or by ReLU, and either stops its gradient.
+  const float kept_scale = kept_scale_;
+  for (int64_t i = 0; i < count; ++i) feature_gradient[i] *= features[i] != 0 ? kept_scale : 0;
 
   const Texts texts = table_.texts();
-  const Winners<float> winners(context_, texts, layers_, feature_gradient.as<float>(),
-                               windows_.as<int32_t>(), BatchTable::kPadding, false);
+  const Winners<float> winners(context_, texts, layers_, feature_gradient, windows_.as<int32_t>(),
+                               BatchTable::kPadding, false);
   float* const table_gradient = table_.add_gradient();
   std::vector<float*> filters;
   for (const auto& layer : layers_) filters.push_back(gradient_of(layer.weights));
