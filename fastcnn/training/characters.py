@@ -17,6 +17,7 @@ from fastcnn.text.ragged import Ragged
 from fastcnn.text.tokenizer import is_unspaced
 from fastcnn.training.learner import Learner, State
 from fastcnn.training.machine import Machine
+from fastcnn.training.muon import Muon
 from fastcnn.training.recipe import Choices, Recipe
 from fastcnn.training.reporter import Reporter
 from fastcnn.training.torch_network import TorchNetwork, make_optimizer, seeded
@@ -72,7 +73,7 @@ def make_optimizers(model: Any, rate: float) -> list[torch.optim.Optimizer]:
         {"params": [shared, second.weight, model.output.weight, *biases], "lr": rate},
     ]
     matrices = [conv.parametrizations.weight.original for conv in inner]
-    muon = torch.optim.Muon(matrices, rate * _BODY, weight_decay=0.02, momentum=0.9)
+    muon = Muon(matrices, rate * _BODY, weight_decay=0.02, momentum=0.9)
     return [Adam(groups, betas=(0.9, 0.99)), muon]
 
 

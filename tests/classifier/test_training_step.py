@@ -10,6 +10,7 @@ from fastcnn.backends import cpu
 from fastcnn.networks.architecture import TABLE
 from fastcnn.runtime.labels import SETS, Labels
 from fastcnn.training.machine import Machine
+from fastcnn.training.muon import Muon
 from fastcnn.training.objective import Objective
 from fastcnn.training.recipe import ADADELTA, WEIGHT_DECAY, Recipe
 from fastcnn.training.textcnn.first_weights import first_weights
@@ -197,3 +198,19 @@ def test_row_optimizers_follow_pytorchs(ours, theirs, dim):
         for optimizer in optimizers:
             optimizer.step()
     torch.testing.assert_close(sparse, dense)
+
+
+@pytest.mark.parametrize("shape", [(16, 48), (48, 16)])
+@pytest.mark.parametrize(("speedup", "low", "high"), [(2, 0, 1e-6), (0, 1e-4, 0.03)])
+def test_muon_is_pytorchs_with_bfloat16_units_and_near_it_without(
+    shape, speedup, low, high, monkeypatch
+):
+    monkeypatch.setattr("fastcnn.training.muon.bfloat16_speedup", lambda level: speedup)
+    ours, theirs = (torch.zeros(shape, requires_grad=True) for _ in range(2))
+    settings = {"lr": 0.1, "weight_decay": 0.5, "momentum": 0.9}
+    optimizers = Muon([ours], **settings), torch.optim.Muon([theirs], **settings)
+    for _ in range(5):
+        ours.grad = theirs.grad = torch.randn(shape)
+        for optimizer in optimizers:
+            optimizer.step()
+    assert low <= (ours - theirs).norm() / theirs.norm() < high
