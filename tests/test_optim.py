@@ -371,3 +371,17 @@ def test_state_shared_with_a_state_dict_behaves_as_pytorchs(small_tables_by_rows
         torch.save(state, tmp_path / "state.pt")
         found.append([table.detach(), dict(torch.load(tmp_path / "state.pt")["state"][0])])
     torch.testing.assert_close(*found)
+
+
+def test_adamw_decays_the_whole_table_and_still_visits_only_moving_rows():
+    twins = Twins()
+    twins.optimizers = [fastcnn.optim.AdamW([twins.ours]), torch.optim.AdamW([twins.theirs])]
+    twins.schedule(warm_up_then_waves)
+    twins.run(400)
+    assert "idle_rows" in twins.optimizers[0].state[twins.ours]
+    assert isinstance(twins.optimizers[0], torch.optim.AdamW)
+    ours, theirs = (through_a_file(optimizer.state_dict()) for optimizer in twins.optimizers)
+    assert ours["param_groups"] == theirs["param_groups"]
+    twins.optimizers[0].load_state_dict(theirs)
+    twins.optimizers[1].load_state_dict(ours)
+    twins.run(20)

@@ -1,4 +1,4 @@
-"""`torch.optim.Adam` for models with sparse gradients."""
+"""`torch.optim.Adam` and `AdamW` for models with sparse gradients."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 from fastcnn.backends.support import pages
+from fastcnn.optim import sparse_operators
 from fastcnn.optim.rows import shared_state, step_rows, suits_rows, update_idle_moments
 from fastcnn.torch_private import never_compiled
 
@@ -25,8 +26,9 @@ class Adam(torch.optim.Adam):
     A sparse gradient gives the weights that the same gradient would give in dense form, to float32
     rounding, and they are current after every step. Only rows that still move are visited, so a
     step's cost follows the rows seen in about the last hundred steps and not the table's size.
-    Weight decay, `amsgrad`, `capturable` and other dtypes than float32 need the whole table: such
-    a gradient is made dense. Dense gradients go to PyTorch's fused Adam unless `fused=False`.
+    Decoupled weight decay adds one pass over the table. The other kind, `amsgrad`, `capturable`
+    and other dtypes than float32 make the gradient dense. Dense gradients go to PyTorch's
+    fused Adam unless `fused=False`.
 
     The moments of idle rows decay only on demand: read them from `state_dict()`, not `state`.
     """
@@ -35,9 +37,11 @@ class Adam(torch.optim.Adam):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._step_supports_amp_scaling = False  # GradScaler unscales, and skips a step, itself
+        sparse_operators.register()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        sparse_operators.register()
         for group in self.param_groups:
             for param in group["params"]:
                 if (saved := self.state.get(param)) and _can_fuse(group, param):
@@ -68,6 +72,8 @@ class Adam(torch.optim.Adam):
         capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
         if capturing and not group["capturable"]:  # a replay would repeat this step's constants
             raise RuntimeError("capturing a step in a CUDA graph needs Adam(capturable=True)")
+        decay = group["weight_decay"] if group["decoupled_weight_decay"] else 0
+        undecayed = {**group, "weight_decay": 0} if decay else group
         tables = []
         dense: dict[bool, list[Tensor]] = {}  # by whether they can be fused
         for param in group["params"]:
@@ -75,7 +81,7 @@ class Adam(torch.optim.Adam):
                 continue
             state = self.state[param]
             _match_state(group, param, state)
-            if suits_rows(group, param):
+            if suits_rows(undecayed, param):
                 tables.append(param)
                 continue
             update_idle_moments(state)
@@ -89,7 +95,9 @@ class Adam(torch.optim.Adam):
         for fused, params in dense.items():
             self._step_dense(group, params, fused)
         for table in tables:  # last, since their rows push everything else out of the caches
-            step_rows(group, table, self.state[table])
+            if decay:
+                table.mul_(1 - group["lr"] * decay)
+            step_rows(undecayed, table, self.state[table])
 
     def _step_dense(self, group: dict[str, Any], params: list[Tensor], fused: bool) -> None:
         states = [self.state[param] for param in params]
@@ -106,6 +114,14 @@ class Adam(torch.optim.Adam):
             beta2=group["betas"][1],
             **{name: group[name] for name in _GROUP_OPTIONS},
         )
+
+
+class AdamW(Adam, torch.optim.AdamW):
+    """`torch.optim.AdamW`, with its arguments and state dict, as `Adam` is to PyTorch's Adam."""
+
+    @wraps(torch.optim.AdamW.__init__, assigned=())  # type: ignore[misc]
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
 
 
 def _moments(group: dict[str, Any]) -> tuple[str, ...]:

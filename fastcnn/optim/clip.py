@@ -44,14 +44,14 @@ def _gradient_values(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
         if param.grad is None:
             continue
         if param.grad.is_sparse:
-            param.grad = _without_repeats(param.grad)
+            param.grad = without_repeats(param.grad)
         values = rows_and_values(param.grad)[1] if param.grad.is_sparse else param.grad
         if values.numel():
             found.append(values)
     return found
 
 
-def _without_repeats(grad: Tensor) -> Tensor:
+def without_repeats(grad: Tensor) -> Tensor:
     """A copy: autograd lets sparse gradients share their values, which would be clipped twice."""
     if grad.is_coalesced() or grad.sparse_dim() != 1:
         return grad.coalesce().clone()
