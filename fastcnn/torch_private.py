@@ -26,6 +26,14 @@ def never_compiled(function: Function) -> Function:
     return getattr(torch, "_disable_dynamo", torch.compiler.disable)(function)
 
 
+def compiler_needs_one_graph() -> bool:
+    """To be asked while Dynamo traces: whether breaking the graph would be an error."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    tracer = InstructionTranslator.current_tx()
+    return bool(tracer.one_graph or tracer.error_on_graph_break)
+
+
 def under_torch_func() -> bool:
     return torch._C._are_functorch_transforms_active()
 

@@ -1,6 +1,7 @@
 """The models under PyTorch's compiler, autocast, checkpointing, exporters and data parallelism."""
 
 import copy
+import pickle
 import sys
 from datetime import timedelta
 
@@ -18,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fastcnn
 from fastcnn import reference
+from tests.acceleration import zoo
 
 pytestmark = pytest.mark.filterwarnings("error:fastcnn")  # no quiet retreat to the reference
 
@@ -35,6 +37,9 @@ SHAPES = [(4, 45), (2, 61), (7, 50), (3, 17), (5, 2), (1, 40)]
 def build(name, package=fastcnn, dropout=0.0, **options):
     """The same weights for the same name, from fastcnn or from its reference."""
     torch.manual_seed(1)
+    if name == "own":
+        model = zoo.PadsShortTexts(zoo.Sizes(tokens=SYMBOLS, classes=CLASSES)).eval()
+        return model if package is reference else fastcnn.accelerate(model)
     if name == "textcnn":
         return package.TextCNN(SYMBOLS, 12, CLASSES, (2, 3, 4), 7, dropout, 0, **options)
     model = package.LRNCharFCN(CLASSES, SYMBOLS - 1, dropout=dropout, **CHAR_OPTIONS, **options)
@@ -179,6 +184,24 @@ def test_export_needs_no_fastcnn(name, shortest, longest, strict):
         assert_close(program.module()(ids), model(ids))
 
 
+def test_local_response_norm_survives_fx_tracing():
+    x = torch.randn(2, 7, 5, requires_grad=True)
+    traced, plain = (
+        torch.fx.symbolic_trace(nn.Sequential(nn.ReLU(), package.LocalResponseNorm(3, 0.5)))
+        for package in (fastcnn, nn)
+    )
+    assert fastcnn.functional.local_response_norm in [node.target for node in traced.graph.nodes]
+    for module in (traced, copy.deepcopy(traced), pickle.loads(pickle.dumps(traced))):
+        assert_close(module(x), plain(x))
+        assert_close(*(torch.autograd.grad(one(x).sum(), x) for one in (module, plain)))
+
+
+def test_local_response_norm_has_second_derivatives():
+    x = torch.randn(2, 5, 6, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradgradcheck(fastcnn.LocalResponseNorm(4, 0.5), x)
+    assert torch.autograd.gradgradcheck(lambda x: fastcnn.functional.relu_pool_lrn(x, 2, 3, 0.5), x)
+
+
 DYNAMIC = ({0: Dim("batch"), 1: Dim("length")},)
 
 
@@ -212,7 +235,7 @@ def test_onnx_with_a_mask_padding_and_two_channels(tmp_path):
     check_in_onnx_runtime(model, path, with_lengths)
 
 
-PARALLEL_CASES = [("textcnn", {}), ("textcnn", {"sparse": True}), ("charfcn", {})]
+PARALLEL_CASES = [("textcnn", {}), ("textcnn", {"sparse": True}), ("charfcn", {}), ("own", {})]
 
 
 def train_on_a_share(model, batches, rank=0, ranks=1):
@@ -244,7 +267,7 @@ def test_two_processes_give_one_processs_weights(tmp_path, monkeypatch):
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     assert_close(first, second, rtol=0, atol=0)
     for (name, options), found in zip(PARALLEL_CASES, first, strict=True):
-        model = build(name, **options)
+        model = build(name, reference if name == "own" else fastcnn, **options)
         before = copy.deepcopy(model.state_dict())
         train_on_a_share(model, batches)
         assert_close(found, model.state_dict(), rtol=0, atol=1e-6)

@@ -101,6 +101,12 @@ class Call(TorchFunctionMode):
         """Compute tensors that are about to go where this call cannot follow."""
         self._give_up([node for t in tensors_in(arguments) if (node := self._node_of(t))], reason)
 
+    def preview(self, tensor: Tensor) -> tuple[Tensor, bool]:
+        node = self._nodes[id(tensor)]
+        self.findings.urgent |= node.description.sites
+        self._blame([node], "C++ code takes its output")
+        return self._tape.preview(node), node.requires_grad
+
     def _node_of(self, tensor: Any) -> Node | None:
         node = self._nodes.get(id(tensor))
         return node if node and node.value is None and node.tensor() is tensor else None
@@ -121,11 +127,13 @@ class Call(TorchFunctionMode):
         try:
             described, modes = self._describe(step)
         except Obstacle as obstacle:
-            self._give_up(nodes, str(obstacle))
+            described, reason = None, str(obstacle)
+        if described is None:
+            self._give_up(nodes, reason)
             if func in _STARTS and nodes:  # it may still be fused, on the values
                 return self.__torch_function__(func, (), args, kwargs)
             if site is not None:
-                self.findings.obstacles.setdefault(site, str(obstacle))
+                self.findings.obstacles.setdefault(site, reason)
             return self._run(func, args, kwargs)
         if nodes and described is nodes[0].description:
             return args[0]
@@ -133,7 +141,7 @@ class Call(TorchFunctionMode):
         deferred = [node.is_deferred() for node in nodes]
         defers = all(deferred) if site is None else self._defers_all or site in self._plan.proven
         if any(deferred) and not defers:
-            self._compute_all()
+            self.compute_all()
             return self.__torch_function__(func, (), args, kwargs)
         if defers and not all(deferred):  # a deferred convolution of a watched text
             floats = _unlinked(args[0])
@@ -185,7 +193,7 @@ class Call(TorchFunctionMode):
         else:
             tensors: list[Tensor]
             if defers:
-                tensors = [Deferred.like(one, self._compute_all) for one in descriptions]
+                tensors = [Deferred.like(one, self) for one in descriptions]
             else:
                 found = func(
                     *mapped(lambda t: _unlinked(t) if self._node_of(t) else t, args), **kwargs
@@ -238,21 +246,25 @@ class Call(TorchFunctionMode):
             raise changed_course("passes it to a custom autograd function")
         return func(*args, **kwargs)
 
-    def _give_up(self, nodes: list[Node], reason: str) -> None:
-        """Make these ordinary tensors, and hold that against their sites unless they are maxima."""
-        before_the_max = [node for node in nodes if type(node.description) is not Pooled]
-        for node in before_the_max:
-            why = "the max's indices are used" if type(node.description) is Positions else reason
-            for site in node.description.sites:
+    def _blame(self, nodes: list[Node], reason: str) -> None:
+        """Needing a tensor is held against its sites, unless it is made of maxima."""
+        for description in (node.description for node in nodes):
+            why = "the max's indices are used" if type(description) is Positions else reason
+            for site in () if type(description) is Pooled else description.sites:
                 self.findings.obstacles.setdefault(site, why)
+
+    def _give_up(self, nodes: list[Node], reason: str) -> None:
+        """Make these ordinary tensors."""
+        self._blame(nodes, reason)
         for node in nodes:
             self._nodes.pop(id(node.tensor()), None)
-        if any(node.is_deferred() for node in before_the_max):
-            self._compute_all()
-        elif any(node.is_deferred() for node in nodes):
+        deferred = {type(node.description) for node in nodes if node.is_deferred()}
+        if deferred == {Pooled}:
             self._tape.fuse()
+        elif deferred:
+            self.compute_all()
 
-    def _compute_all(self) -> None:
+    def compute_all(self) -> None:
         self.findings.interrupted |= any(
             type(node.description) is Scores
             and node.is_deferred()

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -124,7 +124,7 @@ class Node:
     def settle(self, value: Tensor, bypassed: bool = False) -> None:
         """Turn the deferred tensor, wherever it is held, into `value`."""
         if isinstance(tensor := self.tensor(), Deferred):
-            del tensor.compute
+            del tensor.owner
             torch_private.become(tensor, value, Bypassed if bypassed else Tensor)
             value = tensor
         self.value = value
@@ -139,55 +139,62 @@ class Postponed(NamedTuple):
     modes: Modes
     results: list[Node]  # none, if it works in place
 
+    def outputs(self, value_of: Callable[[Node], Tensor]) -> Iterable[tuple[Node, Tensor]]:
+        args = mapped(lambda item: value_of(item) if type(item) is Node else item, self.args)
+        found = self.modes.run(self.func, *args, **self.kwargs)
+        if found is args[0]:  # as from `contiguous`
+            found = self.modes.run(found.view_as, found)
+        return zip(self.results, found if isinstance(found, tuple) else [found], strict=False)
+
     def run(self, bypassed: bool = False) -> None:
-        args, kwargs = mapped(_value, (self.args, self.kwargs))
-        found = self.modes.run(self.func, *args, **kwargs)
-        for node, value in zip(
-            self.results, found if isinstance(found, tuple) else [found], strict=False
-        ):
-            if node.value is not None:  # the fused op gave it
-                continue
-            if value is args[0]:  # as from `contiguous`
-                value = self.modes.run(value.view_as, value)
-            node.settle(value, bypassed and node.requires_grad)
+        for node, value in self.outputs(lambda node: node.value):
+            if node.value is None:  # else the fused op gave it
+                node.settle(value, bypassed and node.requires_grad)
 
 
-def _value(item: Any) -> Any:
-    return item.value if type(item) is Node else item
+class Owner(Protocol):
+    def compute_all(self) -> None:
+        """Turn every deferred tensor into an ordinary one."""
+
+    def preview(self, tensor: Tensor) -> tuple[Tensor, bool]:
+        """The values of a tensor that stays deferred, and whether it needs gradients."""
 
 
 class Deferred(Tensor):
-    """Has a shape, dtype and device, and no memory. `compute` turns it into an ordinary tensor.
+    """Has a shape, dtype and device, and no memory.
 
     The methods here serve only where no `Call` is listening: in another thread, or in C++.
     """
 
-    compute: Callable[[], None]
+    owner: Owner
 
     @staticmethod
-    def like(description: Description, compute: Callable[[], None]) -> "Deferred":
+    def like(description: Description, owner: Owner) -> "Deferred":
         tensor = torch_private.tensor_without_memory(Deferred, *description[:3])
-        tensor.compute = compute
+        tensor.owner = owner
         return tensor
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for tensor in tensors_in((args, kwargs)):
             if isinstance(tensor, Deferred):
-                tensor.compute()
+                tensor.owner.compute_all()
         return func(*args, **(kwargs or {}))
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        tensors = tensors_in((args, kwargs))
-        with torch.overrides.enable_reentrant_dispatch():
-            for tensor in tensors:
-                if isinstance(tensor, Deferred):
-                    tensor.compute()
-        detaches = func is torch.ops.aten.detach.default
-        if torch.is_grad_enabled() and not detaches and any(t.requires_grad for t in tensors):
-            raise changed_course(f"passes it to {func} from C++")
-        return func(*args, **(kwargs or {}))
+        """The C++ caller holds on to the tensor, so it cannot become another now."""
+
+        def previewed(item: Any) -> Any:
+            if not isinstance(item, Deferred):
+                return item
+            values, requires_grad = item.owner.preview(item)
+            loses_gradient = requires_grad and func is not torch.ops.aten.detach.default
+            if loses_gradient and torch.is_grad_enabled():
+                raise changed_course(f"passes it to {func} from C++")
+            return values
+
+        return func(*mapped(previewed, args), **mapped(previewed, kwargs or {}))
 
 
 class Bypassed(Tensor):

@@ -5,7 +5,7 @@
 
 import threading
 from collections.abc import Callable, Hashable
-from types import MethodType
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -26,6 +26,7 @@ _WORTH_FINDING = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.LocalResponseNorm)
 # These leave their fast path, which treats padding differently, if anything listens to them.
 _ATTENTION = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 _MOST_PLANS = 64
+_LINEAR_LAYERS_OF_AN_ENCODER = 12  # two transformer blocks; highways and heads have fewer
 
 
 class _Thread(threading.local):
@@ -101,6 +102,11 @@ class Bound:
         """Trainers choose the columns of a batch by its signature."""
         return self.__func__.written(self.__self__)
 
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("__code__", "__name__", "__qualname__"):  # which exporters read
+            raise AttributeError(name)
+        return getattr(self.__func__.own or type(self.__self__).forward, name)
+
     def attach(self) -> None:
         self.__self__.forward = self
         torch_private.on_replication(self.__self__, self.replicate)
@@ -117,7 +123,7 @@ class _Forward:
         self.own = own  # a `forward` that the layer had as an attribute
 
     def written(self, layer: nn.Module) -> Callable[..., Any]:
-        return self.own or MethodType(type(layer).forward, layer)
+        return self.own or partial(type(layer).forward, layer)
 
 
 class Unfollowed(_Forward):
@@ -142,13 +148,18 @@ class Followed(_Forward):
         super().__init__(own)
         self.report, self.kernels = report, kernels
         self.plans: dict[Hashable, Plan] = {}
+        self.fuses = [True, True]  # in eval and in training, for all that is known
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "plans": {}}  # they know the parameters by their ids
 
     def __call__(self, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         forward = self.written(layer)
-        if torch.compiler.is_compiling() or _thread.inside or not backends.wanted():
+        if torch.compiler.is_compiling():
+            if self.fuses[layer.training] and _stays_eager(layer, self.report):
+                return _run_eagerly(self, layer, *args, **kwargs)
+            return forward(*args, **kwargs)
+        if _thread.inside or not backends.wanted():
             return forward(*args, **kwargs)
         _thread.inside = True
         try:
@@ -179,9 +190,33 @@ class Followed(_Forward):
         finally:
             _thread.call = None
             changed = plan.learn(call.findings)
+        self.fuses[layer.training] = not plan.ignores_all()
         if changed or plan.calls <= 2:
             self.report.of_call(layer, call.findings, may_warn=plan.calls <= 2)
         return result
+
+
+@torch_private.constant_when_compiled
+def _stays_eager(layer: nn.Module, report: Report) -> bool:
+    """The compiler cannot trace a `Call`, and on a TextCNN it gains far less than the kernels do.
+
+    A model that is mostly something else, such as an encoder under a head, is left to it.
+    """
+    if torch.compiler.is_exporting():
+        return False
+    if torch_private.compiler_needs_one_graph():
+        report.of_setting(layer, "torch.compile(fullgraph=True)")
+        return False
+    if sum(isinstance(part, nn.Linear) for part in layer.modules()) < _LINEAR_LAYERS_OF_AN_ENCODER:
+        return True
+    if not any(isinstance(vars(part).get("forward"), Bound) for part in list(layer.modules())[1:]):
+        report.of_setting(layer, "torch.compile, for the sake of its many linear layers")
+    return False
+
+
+@torch_private.never_compiled
+def _run_eagerly(function: Followed, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
 
 
 def _setting_in_the_way() -> str | None:

@@ -51,12 +51,13 @@ class Plan:
     urgent: set[Site] = field(default_factory=set)
     strikes: Counter[Site] = field(default_factory=Counter)  # obstacles since it was last fused
     has_norms: bool = False
+    idle_calls: int = 0  # in a row, in which nothing could be fused
 
     def ignores(self, site: Site) -> bool:
         return site not in self.proven and self.strikes[site] >= _STRIKES and not self._retries()
 
     def ignores_all(self) -> bool:
-        return not (self.proven or self.has_norms or self.calls <= _STRIKES or self._retries())
+        return self.idle_calls >= _STRIKES and not self._retries()
 
     def _retries(self) -> bool:
         return self.calls % _PERIOD == 0
@@ -71,4 +72,5 @@ class Plan:
         self.proven = (self.proven | findings.pooled) - findings.obstacles.keys()
         self.urgent = self.urgent | findings.urgent
         self.has_norms = self.has_norms or findings.norms > 0
+        self.idle_calls = 0 if self.proven or self.has_norms else self.idle_calls + 1
         return before != (self.proven, self.has_norms)

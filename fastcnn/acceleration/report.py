@@ -23,15 +23,16 @@ class Report:
                 print(text)
         if may_warn and not (fused or findings.interrupted or findings.has_fused_parts):
             reasons = [line for line in unfused if line.startswith("convolution")]
-            self._warn(subject, reasons[0] if reasons else "no convolution leads to a global max")
+            reason = reasons[0] if reasons else "no convolution leads to a global max"
+            self._warn(subject, f" ({reason})")
 
     def of_setting(self, model: nn.Module, obstacle: str) -> None:
-        self._warn(f"{type(model).__name__} under {obstacle}", "it is not followed there")
+        self._warn(f"{type(model).__name__} under {obstacle}", "")
 
-    def _warn(self, subject: str, reason: str) -> None:
+    def _warn(self, subject: str, details: str) -> None:
         if self._is_new(subject):
             message = f"fastcnn.accelerate fused nothing in {subject}, which runs as written"
-            warnings.warn(f"{message} ({reason})", RuntimeWarning, stacklevel=8)
+            warnings.warn(message + details, RuntimeWarning, stacklevel=8)
 
     def _is_new(self, text: str) -> bool:
         is_new = text not in self.said

@@ -1,5 +1,7 @@
 """The steps that a call has put off, in their order."""
 
+from torch import Tensor
+
 from fastcnn.acceleration.deferred import Modes, Node, Postponed
 from fastcnn.acceleration.descriptions import Description, Pooled
 from fastcnn.acceleration.fusion import Kernels, maxima
@@ -39,6 +41,13 @@ class Tape:
             step.run(bypassed=self._has_fused)
         self._has_fused = False
         self._finish()
+
+    def preview(self, wanted: Node) -> Tensor:
+        """Compute a value as written, and keep the steps."""
+        values: dict[Node, Tensor] = {}
+        for step in (*self._early, *self._late):
+            values.update(step.outputs(lambda node: values.get(node, node.value)))
+        return values[wanted]
 
     def _finish(self) -> None:
         steps, self._late, self._maxima = self._late, [], []

@@ -34,7 +34,7 @@ def outcome(model, inputs, call=None, seed=5):
     for leaf in leaves.values():
         leaf.grad = None
     torch.manual_seed(seed)
-    output = (call or model)(*inputs)
+    output = (model if call is None else call)(*inputs)
     assert type(output) is torch.Tensor
     if output.requires_grad:
         output.backward(torch.randn(output.shape).to(output))

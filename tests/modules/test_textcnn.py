@@ -208,3 +208,25 @@ def test_bad_arguments_are_named():
         fastcnn.TextCNN(30, 8, 5, mask_padding=True)(torch.ones(1, 9).long())
     with pytest.raises(TypeError, match="float32"):
         fastcnn.TextCNN(30, 8, 5)(torch.ones(1, 9))
+
+
+@pytest.mark.parametrize("activation", [None, "tanh", torch.nn.ELU(0.5)], ids=str)
+def test_another_activation_in_the_model_and_on_its_layers(activation):
+    model = fastcnn.TextCNN(20, 6, 3, activation=activation).double()
+    ids = torch.randint(20, (2, 4, 9))
+    apply = {None: torch.nn.Identity(), "tanh": torch.tanh}.get(activation, activation)
+    x = model.embedding(ids.flatten(0, 1)).unsqueeze(1)
+    expected = torch.cat([apply(conv(x)).amax((2, 3)) for conv in model.convs], 1).view(2, 4, -1)
+    torch.testing.assert_close(model.features(ids), expected)
+    layers = (ids, model.embedding, model.convs)
+    torch.testing.assert_close(fastcnn.fused_features(*layers, activation=activation), expected)
+    model.convs[0].register_forward_hook(lambda *_: None)
+    with pytest.warns(RuntimeWarning, match="hooks"):
+        torch.testing.assert_close(model.features(ids), expected)
+
+
+def test_a_model_saved_whole_before_it_had_an_activation_loads():
+    model, ids = fastcnn.TextCNN(20, 6, 3).eval(), torch.randint(20, (2, 9))
+    expected = model(ids)
+    del model.activation
+    assert torch.equal(pickle.loads(pickle.dumps(model))(ids), expected)

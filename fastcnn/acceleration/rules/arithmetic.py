@@ -6,24 +6,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastcnn.acceleration.descriptions import Obstacle, Scores, Text
+from fastcnn.acceleration.descriptions import Scores, Text
 from fastcnn.acceleration.rules import masks
 from fastcnn.acceleration.rules.lookups import add_texts
-from fastcnn.acceleration.rules.monotone import followed_by
-from fastcnn.acceleration.rules.table import Func, name_of, needs_values, rule
+from fastcnn.acceleration.rules.monotone import followed_by, widened
+from fastcnn.acceleration.rules.table import Func, needs_values, rule
 
 
 def _is_number(value: Any) -> bool:
     return type(value) in (int, float) and math.isfinite(value)
 
 
-def _per_filter(func: Func, x: Any, other: Any) -> Tensor | None:
-    """`other` as [filters], or None if it differs between texts or windows."""
-    if type(x) is not Scores or not isinstance(other, Tensor):
+def _promoted(func: Func, x: Any, other: Any) -> Scores:
+    """The scores in the type of the result, which under autocast a mask often widens."""
+    masks.broadcast_sizes(func, x, other)
+    if (dtype := masks.result_dtype(x, other)) == x.dtype:
+        return x
+    if func.__name__.endswith("_"):
         raise needs_values(func)
+    return widened(func, x, dtype)
+
+
+def _per_filter(func: Func, x: Scores, other: Tensor) -> Tensor | None:
+    """`other` as [filters], or None if it differs between texts or windows."""
     sizes = masks.broadcast_sizes(func, x, other)
-    if masks.result_dtype(x, other) != x.dtype:
-        raise Obstacle(f"{name_of(func)} with {other.dtype} changes the type of its output")
     if any(size > 1 for dim, size in enumerate(sizes) if dim != x.filter_dim):
         return None
     if len(x.branches) > 1:
@@ -41,6 +47,7 @@ def add(func: Func, x: Any, other: Any) -> Text | Scores:
         x, other = other, x
     if type(x) is Scores and _is_number(other):
         return followed_by(x, lambda y: y + other)
+    x = _promoted(func, x, other)
     if (bias := _per_filter(func, x, other)) is not None:
         return followed_by(x, lambda y: y + bias)
     return masks.added(x, other)
@@ -60,6 +67,7 @@ def multiply(func: Func, x: Any, other: Any) -> Scores:
         x, other = other, x
     if type(x) is Scores and _is_number(other) and other > 0:
         return followed_by(x, lambda y: y * other)
+    x = _promoted(func, x, other)
     if (scale := _per_filter(func, x, other)) is not None:
         return followed_by(x, lambda y: y * scale, scale.expand(x.filters))
     return masks.multiplied(x, other)

@@ -46,6 +46,12 @@ def followed_by(x: Scores, step: Step, factors: Tensor | None = None) -> Scores:
     return x._replace(branches=tuple(branches))
 
 
+def widened(func: Func, x: Any, dtype: torch.dtype) -> Scores:
+    if type(x) is not Scores or not dtype.is_floating_point or dtype.itemsize <= x.dtype.itemsize:
+        raise needs_values(func)
+    return followed_by(x, lambda y: y.to(dtype))._replace(dtype=dtype)
+
+
 def _activation(name: str, suits: Callable[..., bool]) -> Func:
     plain = torch.relu if name == "relu" else getattr(F, name)  # `fusion` knows that one
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fastcnn.acceleration.descriptions import Obstacle, Pooled, Scores, Shape, Text
 from fastcnn.acceleration.rules.lookups import join_texts, row_major
+from fastcnn.acceleration.rules.monotone import widened
 from fastcnn.acceleration.rules.table import Func, checked_dim, name_of, needs_values, rule
 
 Layout = tuple[Shape, Shape, int]  # the shape, strides and offset
@@ -123,9 +124,10 @@ def convert(func: Func, x: Any, *args: Any, **kwargs: Any) -> Any:
     if isinstance(x, Tensor):
         raise needs_values(func)
     probe = torch.empty(0, dtype=x.dtype, device=x.device)
-    if "memory_format" in kwargs or func(probe, *args, **kwargs) is not probe:
+    found = func(probe, *args, **kwargs)
+    if "memory_format" in kwargs or type(found) is not Tensor or found.device != x.device:
         raise needs_values(func)
-    return x
+    return x if found is probe else widened(func, x, found.dtype)
 
 
 @rule("dropout dropout1d dropout2d alpha_dropout feature_alpha_dropout")

@@ -1,0 +1,410 @@
+"""Where fusing is tempting, and would change a result."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils import prune
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import fastcnn
+from tests.acceleration.harness import SIZES, assert_same, fused_calls, texts, twins
+from tests.acceleration.zoo import ZOO, Amax, Base, NormalisedBlocks
+
+pytestmark = pytest.mark.filterwarnings("ignore:fastcnn.accelerate fused nothing")
+
+
+def variant(**methods):
+    return type("Variant", (Base,), methods, registry=None)(SIZES)
+
+
+def fusions(model, batches=None, training=True):
+    """Compares some calls, and returns what each branch of the last one was fused on."""
+    plain, fast = twins(model)
+    with torch.no_grad():
+        assert_same(plain.eval(), fast.eval(), plain.inputs(texts()))
+    for ids in batches or [texts() for _ in range(3)]:
+        with fused_calls() as groups:
+            assert_same(plain.train(training), fast.train(training), plain.inputs(ids))
+    return [type(branch.source).__name__ for group in groups for branch in group.branches]
+
+
+IDS, FLOATS, NONE = ["Tokens"] * 3, ["Vectors"] * 3, []
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+def zero_early_tokens(self, ids):
+    x = self.embedding(ids)
+    x[:, 0] = 0
+    return x.mT
+
+
+def change_ids_after_the_lookup(self, ids):
+    ids = ids.clone()
+    with torch.no_grad():
+        x = self.embedding(ids)
+    ids.fill_(1)
+    return x.mT
+
+
+def change_the_table_after_the_lookup(self, ids):
+    x = self.embedding(ids)
+    self.embedding.weight.data[1:] *= 0.9
+    return x.mT
+
+
+def look_up_with_a_norm_afterwards(self, ids):
+    x = self.embedding(ids)
+    F.embedding(ids, self.embedding.weight, max_norm=2.0)
+    return x.mT
+
+
+def also_average(self, ids):
+    x = self.embed(ids)
+    return self.classify([self.pool(conv(x)) + x.mean() for conv in self.convs])
+
+
+def edit_the_maxima(self, scores):
+    pooled = scores.tanh().max(2, keepdim=True)[0]
+    view = pooled.squeeze(2)
+    pooled.mul_(2)
+    return view
+
+
+def partly_without_gradients(self, scores):
+    with torch.no_grad():
+        squashed = scores.tanh()
+    return squashed.max(2)[0] + self.fc.bias[0]
+
+
+EMBEDDINGS = {
+    "edited": (zero_early_tokens, FLOATS),
+    "ids edited": (change_ids_after_the_lookup, FLOATS),
+    "table edited": (change_the_table_after_the_lookup, FLOATS),
+    "table rescaled": (look_up_with_a_norm_afterwards, FLOATS),
+    "view for transpose": (lambda m, ids: m.embedding(ids).view(len(ids), SIZES.dim, -1), FLOATS),
+    "custom function": (lambda m, ids: Reversed.apply(m.embedding(ids)).mT, FLOATS),
+    "Variable": (lambda m, ids: torch.autograd.Variable(m.embedding(ids)).mT, FLOATS),
+    "reflected": (lambda m, ids: F.pad(m.embedding(ids).mT, (1, 1), "reflect"), FLOATS),
+    "padded with ones": (lambda m, ids: F.pad(m.embedding(ids).mT, (1, 1), value=1), FLOATS),
+    "detached": (lambda m, ids: m.embedding(ids).detach().mT, IDS),
+    "sliced": (lambda m, ids: m.embedding(ids)[1:, 2::2].mT, IDS),
+    "int32": (lambda m, ids: m.embedding(ids.int()).to(torch.float64).mT, IDS),
+    "strided ids": (lambda m, ids: m.embedding(ids.t()[1:]).permute(1, 2, 0), IDS),
+}
+POOLS = {
+    "saturated": (lambda m, s: (s * 1000).tanh().max(2)[0], IDS),
+    "flat": (lambda m, s: F.hardtanh(s, -0.1, 0.1).amax(2), IDS),
+    "threshold": (lambda m, s: nn.Threshold(0.2, 1e-6)(s).max(2)[0], IDS),
+    "threshold that drops": (lambda m, s: F.threshold(s, 0.2, 5.0).max(2)[0], NONE),
+    "clamp": (lambda m, s: s.clamp(min=0).max(2)[0], NONE),
+    "negated": (lambda m, s: (s * -1).max(2)[0], NONE),
+    "signed scales": (lambda m, s: (s.relu() * m.fc.weight[0, :5, None]).max(2)[0], IDS),
+    "maxima edited": (edit_the_maxima, IDS),
+    "maxima reversed": (lambda m, s: Reversed.apply(s.max(2)[0]), IDS),
+    "maxima copied": (lambda m, s: torch.autograd.Variable(s.max(2)[0]) + m.fc.bias[0], IDS),
+    "scores reversed": (lambda m, s: Reversed.apply(s).max(2)[0], NONE),
+    "no gradients": (partly_without_gradients, NONE),
+    "first window dropped": (lambda m, s: s[:, :, 1:].max(2)[0], NONE),
+    "over everything": (lambda m, s: s.max().expand(len(s), 5), NONE),
+    "checkpointed": (lambda m, s: checkpoint(m.dropout, s.max(2)[0], use_reentrant=False), IDS),
+    "scores checkpointed": (
+        lambda m, s: checkpoint(lambda s: s.tanh().max(2)[0], s, use_reentrant=False),
+        NONE,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", EMBEDDINGS)
+def test_between_lookup_and_convolution(name):
+    embed, expected = EMBEDDINGS[name]
+    assert fusions(variant(embed=embed)) == expected
+
+
+@pytest.mark.parametrize("name", POOLS)
+def test_between_convolution_and_head(name):
+    pool, expected = POOLS[name]
+    assert fusions(variant(pool=pool)) == expected
+
+
+def test_a_lookup_with_a_second_use():
+    assert fusions(variant(forward=also_average)) == FLOATS
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"max_norm": 1.0}, FLOATS),
+        ({"scale_grad_by_freq": True}, FLOATS),
+        ({"sparse": True}, IDS),
+        ({"sparse": True, "padding_idx": -2}, IDS),
+    ],
+    ids=str,
+)
+def test_options_of_the_embedding(options, expected):
+    model = variant()
+    model.embedding = nn.Embedding(SIZES.tokens, SIZES.dim, **options)
+    assert fusions(model) == expected
+
+
+def test_sparse_adam_sees_the_same_rows():
+    """It moves every row that the gradient lists, even with zeros."""
+    models = twins(variant())
+    batches = [texts(2, 200) for _ in range(4)]
+    for model in models:
+        model.eval().embedding.sparse = True
+        optimizer = torch.optim.SparseAdam(model.embedding.parameters())
+        for ids in batches:
+            optimizer.zero_grad()
+            model(ids).sum().backward()
+            optimizer.step()
+    assert_close(*(model.embedding.weight for model in models))
+
+
+class Standardised(nn.Conv1d):
+    def forward(self, x):
+        return F.conv1d(x, self.weight - self.weight.mean(), self.bias) + 1
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda convs: prune.random_unstructured(convs[0], "weight", 0.5),
+        lambda convs: nn.utils.weight_norm(convs[0]),
+        lambda convs: nn.utils.spectral_norm(convs[0]),
+        lambda convs: nn.utils.parametrizations.spectral_norm(convs[1]),
+        lambda convs: convs.__setitem__(1, convs[0]),
+        lambda convs: setattr(convs[0], "__class__", Standardised),
+        lambda convs: convs[0].requires_grad_(False),
+        lambda convs: convs[0].register_forward_hook(lambda conv, inputs, output: output * 2),
+    ],
+    ids=["pruned", "weight_norm", "old spectral", "spectral", "tied", "subclass", "fixed", "hook"],
+)
+def test_computed_and_tied_weights(change):
+    plain = variant().double()
+    fast = fastcnn.accelerate(copy.deepcopy(plain))
+    for model in (plain, fast):
+        torch.manual_seed(1)
+        change(model.convs)
+    for _ in range(3):
+        with fused_calls() as groups:
+            assert_same(plain, fast, (texts(),))
+    assert [len(group.branches) for group in groups] == [3]
+
+
+@pytest.mark.parametrize("pool", ["amax", "max", "max_pool1d"])
+@pytest.mark.parametrize(
+    "tie", ["padding", "equal rows", "zero rows", "equal taps", "zero filters"]
+)
+def test_tied_windows(pool, tie):
+    pools = {
+        "amax": lambda m, s: s.amax(2),
+        "max": lambda m, s: s.max(2)[0],
+        "max_pool1d": lambda m, s: F.max_pool1d(s, s.size(2))[..., 0],
+    }
+    layer = lambda m, k: nn.Conv1d(SIZES.dim, SIZES.filters, k, padding=k)  # noqa: E731
+    model = variant(pool=pools[pool], layer=layer)
+    model.embedding.padding_idx = None
+    for parameter in model.parameters():  # so that every order of summing gives the same ties
+        parameter.data = (parameter.data * 2**18).round() / 2**18
+    table = model.embedding.weight.data
+    table[0] = 0 if tie == "zero rows" else 3
+    if tie == "equal rows":
+        table[1:12] = 3
+    for conv in model.convs:
+        if tie == "equal taps":
+            conv.weight.data[:] = conv.weight.data[..., :1].clone()
+        conv.weight.data *= tie != "zero filters"
+    assert fusions(model) == (NONE if pool == "amax" and tie != "padding" else IDS)
+
+
+def test_amax_on_repeated_floats():
+    embed = lambda m, ids: (m.embedding(ids) + 1).mT  # noqa: E731
+    assert fusions(variant(embed=embed, pool=Amax.pool)) == NONE
+
+
+def test_a_batch_norm_scale_of_zero():
+    model = NormalisedBlocks(SIZES)
+    model.convs[0][1].weight.data[2] = 0
+    assert fusions(model, training=False) == ["Vectors"] * 2
+
+
+def masked(apply, padding=0):
+    def forward(self, ids):
+        x = self.embed(ids)
+        maps = [conv(x) for conv in self.convs]
+        kept = [F.pad(ids != 0, (0, 9))[:, None, : one.size(2)] for one in maps]
+        return self.classify([apply(*pair).clamp(min=-9) for pair in zip(maps, kept, strict=True)])
+
+    layer = lambda m, k: nn.Conv1d(SIZES.dim, SIZES.filters, k, padding=padding * (k - 1))  # noqa: E731
+    return variant(forward=forward, layer=layer)
+
+
+MASKS = {
+    "-inf": lambda s, kept: s.masked_fill(~kept, -torch.inf).max(2)[0],
+    "a fill that can win": lambda s, kept: s.masked_fill(~kept, 0.3).max(2)[0],
+    "where": lambda s, kept: torch.where(~kept, torch.full_like(s, -1e9), s).amax(2),
+    "times": lambda s, kept: (kept.type_as(s) * s).max(2)[0],
+    "minus": lambda s, kept: (s.tanh() - ~kept * 1e30).max(2)[0] / 1e30,
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_masks_with_an_empty_text_and_other_lengths_for_each_width(name):
+    batches = [texts() for _ in range(3)]
+    batches[-1][3] = 0
+    assert fusions(masked(MASKS[name]), batches) == IDS
+
+
+def test_a_mask_that_fails_in_one_batch_and_holds_again():
+    model, batches = masked(MASKS["-inf"]), [texts() for _ in range(5)]
+    batches[2][0, 3] = 0
+    assert fusions(model, batches[:3]) == NONE
+    assert fusions(model, batches) == IDS
+
+
+def test_a_mask_that_keeps_only_part_of_the_padding():
+    assert fusions(masked(MASKS["-inf"], padding=1)) != IDS
+
+
+@pytest.mark.parametrize("name", ["times", "minus"])
+def test_a_masked_nan_spreads_as_written(name):
+    model = masked(MASKS[name])
+    model.embedding.weight.data[0] = torch.nan
+    assert fusions(model) == NONE
+
+
+def test_a_transformer_keeps_its_fast_path_which_zeroes_the_padding():
+    def embed(self, ids):
+        return self.encoder(self.embedding(ids), src_key_padding_mask=ids == 0).mT
+
+    model = variant(embed=embed)
+    layer = nn.TransformerEncoderLayer(SIZES.dim, 2, 8, batch_first=True)
+    model.encoder = nn.TransformerEncoder(layer, 1)
+    assert fusions(model) == FLOATS
+
+
+class Explained(Base, registry=None):
+    def forward(self, ids, explain=False):
+        x = self.embed(ids)
+        maps = [conv(x) for conv in self.convs]
+        logits = self.classify([self.pool(one) for one in maps])
+        return (logits, x, maps[0]) if explain else logits
+
+
+def saliency(model, ids, explain):
+    logits, *inner = model(ids, explain)
+    return inner, torch.autograd.grad(logits.sum(), inner)
+
+
+def test_gradients_for_tensors_that_the_model_returns():
+    plain, fast = (model.eval() for model in twins(Explained))
+    for ids in [texts() for _ in range(3)]:
+        assert_same(plain, fast, (ids,))
+        assert_close(saliency(fast, ids, True), saliency(plain, ids, True))
+
+
+def test_gradients_for_tensors_that_hooks_keep():
+    plain, fast = (model.eval() for model in twins(Explained))
+    ids, found = texts(), []
+    for model in (fast, fast, plain):
+        model(ids)
+    for model in (fast, plain):
+        kept, seen = [], []
+        for layer in (model.embedding, model.convs[0]):
+            layer.register_forward_hook(lambda _, __, output, kept=kept: kept.append(output))
+        for layer in (model.convs[1], model.fc):
+            layer.register_full_backward_hook(lambda _, *grads, seen=seen: seen.append(grads))
+        grads = [torch.autograd.grad(model(ids).sum(), kept[-2:]) for _ in range(3)]
+        found.append((kept, seen, grads))
+    assert_close(*found)
+
+
+def test_an_unforeseen_path_gives_the_right_values_and_refuses_wrong_gradients():
+    plain, fast = (model.eval() for model in twins(Explained))
+    ids = texts()
+    fast(ids, 0)
+    outputs = fast(ids, 1)
+    assert_close([one.clone() for one in outputs], plain(ids, 1))
+    with pytest.raises(RuntimeError, match="asks for its gradient"):
+        torch.autograd.grad(outputs[0].sum(), outputs[1])
+    assert_close(saliency(fast, ids, 1), saliency(plain, ids, 1))
+
+
+def test_an_unforeseen_custom_function_is_refused_rather_than_cut_off():
+    def embed(self, ids):
+        x = self.embedding(ids).mT
+        return Reversed.apply(x) if len(ids) == 2 else x
+
+    plain, fast = twins(variant(embed=embed))
+    fast(texts())
+    with pytest.raises(RuntimeError, match="custom autograd function"):
+        fast(texts(2))
+    assert_same(plain, fast, (texts(2),))
+
+
+def test_a_change_of_activation_between_calls():
+    plain, fast = twins(variant(pool=lambda m, s: m.act(s).max(2)[0]))
+    for act in (F.relu, F.relu, F.gelu, F.silu, F.tanh, F.tanh):
+        plain.act = fast.act = act
+        with fused_calls() as groups:
+            assert_same(plain, fast, (texts(),))
+    assert len(groups) == 1
+
+
+@pytest.mark.parametrize("name", ["Amax", "TwoChannels", "Stacked"])
+def test_a_penalty_on_the_gradients(name):
+    def penalised(model):
+        def call(ids):
+            loss = model(ids).square().sum()
+            grads = torch.autograd.grad(loss, model.embedding.weight, create_graph=True)
+            return grads[0].square().sum()
+
+        return call
+
+    models, ids, found = twins(ZOO[name]), texts(), []
+    for model in models:
+        model.eval()(ids)
+        with fused_calls() as groups:
+            penalised(model)(ids).backward()
+        found.append([parameter.grad for parameter in model.parameters()])
+    assert groups
+    assert_close(*found)
+
+
+@pytest.mark.parametrize(
+    ("ids", "error"),
+    [
+        (torch.ones(2, 3, dtype=torch.int64), RuntimeError),
+        (torch.full((2, 9), SIZES.tokens), IndexError),
+        (torch.ones(2, 9), RuntimeError),
+    ],
+    ids=["short", "unknown id", "floats"],
+)
+def test_bad_input_raises_as_written_and_leaves_nothing_behind(ids, error):
+    plain, fast = twins(variant())
+    fast(texts())
+    for model in (plain, fast):
+        with pytest.raises(error):
+            model(ids)
+    assert not torch.overrides.has_torch_function([ids])
+    assert_same(plain, fast, (texts(),))
+
+
+def test_an_empty_batch():
+    plain, fast = twins(variant())
+    for ids in (texts(), texts()[:0], texts()):
+        assert_same(plain, fast, (ids,))
