@@ -63,14 +63,23 @@ def test_training(compare, name):
     contest(compare, "accelerate, training", name, *calls, inputs, target=target)
 
 
+@pytest.mark.parametrize("work", ["eval()", "frozen"])
 @pytest.mark.parametrize("name", ZOO)
-def test_inference(compare, name):
+def test_inference(compare, name, work):
     plain, fast, inputs = prepare(ZOO[name])
+    ours = inference(fast if work == "eval()" else fastcnn.freeze(plain))
     peers = {"untouched": inference(plain)}
-    contest(compare, "accelerate, eval()", name, inference(fast), peers, inputs)
-    serving = fastcnn.freeze(plain)
-    assert_agree(inference(serving), peers, inputs[0])
-    contest(compare, "accelerate, frozen", name, inference(serving), peers, inputs)
+    assert_agree(ours, peers, inputs[0])
+    contest(compare, f"accelerate, {work}", name, ours, peers, inputs)
+
+
+@pytest.mark.parametrize("work", ["eval()", "frozen"])
+@pytest.mark.parametrize("name", ["Tutorial", "Average"])
+def test_one_text(compare, name, work):
+    plain, fast, _ = prepare((ZOO | LOOKALIKES)[name])
+    inputs = [plain.inputs(ids[:1]) for ids, _ in build(type(plain), TITLES_CHAR)[1][:32]]
+    ours = inference(fast if work == "eval()" else fastcnn.freeze(plain))
+    contest(compare, f"one text, {work}", name, ours, {"untouched": inference(plain)}, inputs)
 
 
 @pytest.mark.parametrize("name", ["Average", "Gelu", "TrainingNorm", "Strided"])
@@ -78,9 +87,6 @@ def test_where_nothing_fuses(compare, name):
     plain, fast, inputs = prepare(LOOKALIKES[name])
     calls = (gradients(fast.train()), {"untouched": gradients(plain.train())})
     contest(compare, "nothing fuses, training", name, *calls, inputs, target=0.9)
-    texts = [(ids[:1],) for (ids,) in inputs]
-    calls = (inference(fast.eval()), {"untouched": inference(plain.eval())})
-    contest(compare, "nothing fuses, one text", name, *calls, texts)
 
 
 class Rewritten(ZOO["Tutorial"], registry=None):
@@ -89,13 +95,12 @@ class Rewritten(ZOO["Tutorial"], registry=None):
         return self.fc(self.dropout(features))
 
 
+@pytest.mark.parametrize("work", ["training", "eval()"])
 @pytest.mark.parametrize("workload", REAL, ids=lambda workload: workload.name)
-def test_against_fused_features(compare, workload):
+def test_against_fused_features(compare, workload, work):
     _, fast, inputs = prepare(ZOO["Tutorial"], workload)
-    rewritten, _ = build(Rewritten, workload)
-    for work, timed in (("training", gradients), ("eval()", inference)):
-        ours, theirs = (timed(model.train(work == "training")) for model in (fast, rewritten))
-        peers = {"fused_features": theirs}
-        contest(
-            compare, f"by hand, {work}", workload.name, ours, peers, inputs, target=0.9, rounds=15
-        )
+    timed = gradients if work == "training" else inference
+    models = (fast, build(Rewritten, workload)[0])
+    ours, theirs = (timed(model.train(work == "training")) for model in models)
+    row = (f"by hand, {work}", workload.name)
+    contest(compare, *row, ours, {"fused_features": theirs}, inputs, target=0.9, rounds=15)

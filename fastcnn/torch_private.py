@@ -34,6 +34,10 @@ def compiler_needs_one_graph() -> bool:
     return bool(tracer.one_graph or tracer.error_on_graph_break)
 
 
+def under_any_autocast() -> bool:
+    return torch._C._is_any_autocast_enabled()
+
+
 def under_torch_func() -> bool:
     return torch._C._are_functorch_transforms_active()
 

@@ -1,7 +1,8 @@
 """Follows one call of a model, function by function."""
 
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +18,7 @@ from fastcnn.acceleration.deferred import (
     Node,
     Postponed,
     changed_course,
-    mapped,
+    filled,
     tensors_in,
 )
 from fastcnn.acceleration.descriptions import (
@@ -38,20 +39,57 @@ from fastcnn.acceleration.rules.table import Func, functions, name_of, needs_val
 from fastcnn.acceleration.tape import Tape
 
 _STARTS = {F.embedding: "lookup", **dict.fromkeys(functions("conv1d conv2d conv3d"), "convolution")}
+_NUMBERS = frozenset([int, float, bool, str, slice, type(None)])  # and other trivial arguments
+_description = attrgetter("description")
 
 
-class _Step(NamedTuple):
+class _Step:
     """One function that the model calls, with its tensors sorted into described ones and others."""
 
-    func: Func
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    nodes: list[Node]
-    reads: list[Tensor]
+    __slots__ = (
+        "args",
+        "func",
+        "kwargs",
+        "modes",
+        "nodes",
+        "pattern",
+        "reads",
+        "takes_keyword_nodes",
+    )
+    modes: Modes  # set when it is described
+
+    def __init__(
+        self, func: Func, args: Any, kwargs: dict[str, Any], known: dict[int, Node]
+    ) -> None:
+        self.func, self.args, self.kwargs = func, args, kwargs
+        self.nodes: list[Node] = []
+        self.reads: list[Tensor] = []
+        self.pattern = self._sorted(args, known)  # with nodes for the described tensors
+        count = len(self.nodes)
+        if kwargs and not _NUMBERS.issuperset(map(type, kwargs.values())):
+            self._sorted(kwargs.values(), known)
+        self.takes_keyword_nodes = len(self.nodes) > count
+
+    def _sorted(self, items: Iterable[Any], known: dict[int, Node]) -> list[Any]:
+        pattern = []
+        for item in items:
+            if (kind := type(item)) in _NUMBERS:
+                pass
+            elif isinstance(item, Tensor):
+                node = known.get(id(item))
+                if node is not None and node.value is None and node.tensor() is item:
+                    self.nodes.append(item := node)
+                else:
+                    self.reads.append(item)
+            elif isinstance(item, (tuple, list)) and not _NUMBERS.issuperset(map(type, item)):
+                inner = self._sorted(item, known)
+                item = inner if kind is list else tuple(inner)
+            elif kind is dict:
+                self._sorted(item.values(), known)
+            pattern.append(item)
+        return pattern
 
     def site(self) -> Site | None:
-        if self.func not in _STARTS:
-            return None
         weight = self.args[1] if len(self.args) > 1 else self.kwargs["weight"]
         return Site.of(_STARTS[self.func], weight) if effects.is_ordinary(weight) else None
 
@@ -81,15 +119,17 @@ class Call(TorchFunctionMode):
         if not args and "input" in kwargs:
             kwargs = dict(kwargs)
             args = (kwargs.pop("input"),)
-        step = _Step(func, args, kwargs, [], [])
-        for tensor in tensors_in((*args, *kwargs.values())):
-            if node := self._node_of(tensor):
-                step.nodes.append(node)
-            else:
-                step.reads.append(tensor)
-        if step.nodes or func in _STARTS:
-            return self._follow(step)
-        return self._run(func, args, kwargs)
+        if func in effects.QUERIES:
+            with torch_private.subclasses_ignored():
+                return func(*args, **kwargs)
+        step = _Step(func, args, kwargs, self._nodes)
+        if not step.nodes and func not in _STARTS:
+            return self._run(func, args, kwargs)
+        if torch_private.autograd_context() != self._context:
+            return self._run_out_of_sight(step)
+        if func in effects.IMITATED and (others := effects.with_stand_in(func, args, step.nodes)):
+            return func(*others, **kwargs)
+        return self._start(step) if func in _STARTS else self._continue(step)
 
     def finish(self) -> None:
         """Compute the tensors that outlive the call."""
@@ -111,108 +151,105 @@ class Call(TorchFunctionMode):
         node = self._nodes.get(id(tensor))
         return node if node and node.value is None and node.tensor() is tensor else None
 
-    def _follow(self, step: _Step) -> Any:
-        func, args, kwargs, nodes, _ = step
-        if func in effects.QUERIES:
-            with torch_private.subclasses_ignored():
-                return func(*args, **kwargs)
-        if torch_private.autograd_context() != self._context:
-            return self._run_out_of_sight(step)
-        if (imitation := effects.with_stand_in(func, args, nodes)) is not None:
-            return func(*imitation, **kwargs)
-        site = step.site()
-        if site is not None and self._plan.ignores(site):
-            self._give_up(nodes, "a convolution that runs as written reads it")
-            return self._run(func, args, kwargs)
-        try:
-            described, modes = self._describe(step)
-        except Obstacle as obstacle:
-            described, reason = None, str(obstacle)
-        if described is None:
-            self._give_up(nodes, reason)
-            if func in _STARTS and nodes:  # it may still be fused, on the values
-                return self.__torch_function__(func, (), args, kwargs)
-            if site is not None:
-                self.findings.obstacles.setdefault(site, reason)
-            return self._run(func, args, kwargs)
-        if nodes and described is nodes[0].description:
-            return args[0]
-
-        deferred = [node.is_deferred() for node in nodes]
-        defers = all(deferred) if site is None else self._defers_all or site in self._plan.proven
-        if any(deferred) and not defers:
-            self.compute_all()
-            return self.__torch_function__(func, (), args, kwargs)
-        if defers and not all(deferred):  # a deferred convolution of a watched text
-            floats = _unlinked(args[0])
-            step = _Step(func, (floats, *args[1:]), kwargs, [], [*step.reads, floats])
-            described = self._describe(step)[0]._replace(sites=described.sites)
-        if defers and site is not None:
+    def _start(self, step: _Step) -> Any:
+        """A lookup or a convolution, which the plan decides about."""
+        site, nodes = step.site(), step.nodes
+        if site is None or self._plan.ignores(site):
+            self._give_up(
+                nodes, f"{name_of(step.func)} runs as written, and needs its whole output"
+            )
+            return self._run(step.func, step.args, step.kwargs)
+        described = self._describe(step)
+        defers = self._defers_all or site in self._plan.proven
+        if type(described) is str:
+            if not nodes:
+                self.findings.obstacles.setdefault(site, described)
+                return self._run(step.func, step.args, step.kwargs)
+            self._give_up(nodes, described)  # it may still be fused, on the values
+            return self._start(_Step(step.func, step.args, step.kwargs, self._nodes))
+        if nodes and nodes[0].is_deferred() != defers:
+            if not defers:
+                self.compute_all()
+                return self._start(_Step(step.func, step.args, step.kwargs, self._nodes))
+            step = _Step(step.func, (_unlinked(step.args[0]), *step.args[1:]), step.kwargs, {})
+            described = self._describe(step)._replace(sites=described.sites)
+        if defers:
             self.findings.deferred.add(site)
-        return self._take(step, described, modes, defers)
+        return self._take(step, described, defers)
 
-    def _describe(self, step: _Step) -> tuple[Any, Modes]:
-        func, args, kwargs, nodes, reads = step
-        if (rule := RULES.get(func)) is None or not args:
-            raise needs_values(func)
-        if not all(map(effects.is_ordinary, reads)):
-            raise Obstacle(f"{name_of(func)} is given a special kind of tensor")
-        modes = Modes.now((nodes[0].description if nodes else reads[0]).device.type)
-        for node in nodes:
-            if node.edits != node.memory.edits:
-                raise Obstacle("its output is changed in place through another view")
-            if type(node.description) is Text:  # autocast does not touch it
-                same = modes.grad == node.modes.grad or not node.requires_grad
-            else:
-                same = modes == node.modes
-            if not same or type(node.description) is Positions:
-                raise needs_values(func)
-        if kwargs and any(map(self._node_of, tensors_in(kwargs.values()))):
-            raise needs_values(func)
-        try:
-            return rule(func, *mapped(self._description_or_self, args), **kwargs), modes
-        except TypeError:  # arguments that the rule does not know
-            raise needs_values(func) from None
-
-    def _description_or_self(self, item: Any) -> Any:
-        return node.description if (node := self._node_of(item)) else item
-
-    def _take(self, step: _Step, described: Any, modes: Modes, defers: bool) -> Any:
-        """Defer or watch a step. `described` is a description, or a named tuple of them."""
-        func, args, kwargs, nodes, reads = step
-        is_single = type(described) in DESCRIPTIONS
-        descriptions: list[Description] = [described] if is_single else list(described)
-        requires_grad = modes.grad and any(t.requires_grad for t in reads)
-        for node in nodes:
-            requires_grad |= modes.grad and node.requires_grad
-            reads += node.reads
-        results: list[Node] = []
-        if effects.works_in_place(func, kwargs):
-            found = args[0] if defers else self._run(func, args, kwargs)
-            nodes[0].edit(described, requires_grad, reads)
+    def _continue(self, step: _Step) -> Any:
+        """Any other function of described tensors."""
+        described, nodes = self._describe(step), step.nodes
+        if described is nodes[0].description:
+            return step.args[0]
+        defers = nodes[0].is_deferred()
+        if type(described) is str:
+            self._give_up(nodes, described)
+        elif len(nodes) > 1 and any(node.is_deferred() != defers for node in nodes):
+            self.compute_all()
         else:
-            tensors: list[Tensor]
-            if defers:
-                tensors = [Deferred.like(one, self) for one in descriptions]
-            else:
-                found = func(
-                    *mapped(lambda t: _unlinked(t) if self._node_of(t) else t, args), **kwargs
-                )
-                tensors = list(map(_unlinked, [found] if is_single else found))
+            return self._take(step, described, defers)
+        return self._run(step.func, step.args, step.kwargs)
+
+    def _describe(self, step: _Step) -> Any:
+        """What the step's rule gives, or else the obstacle in words."""
+        func, nodes = step.func, step.nodes
+        if (rule := RULES.get(func)) is None or not step.args or step.takes_keyword_nodes:
+            return str(needs_values(func))
+        if step.reads and not all(map(effects.is_ordinary, step.reads)):
+            return f"{name_of(func)} is given a special kind of tensor"
+        step.modes = modes = Modes.now((nodes[0].description if nodes else step.reads[0]).device)
+        for node in nodes:
+            kind = type(node.description)
+            if node.edits != node.memory.edits:
+                return "its output is changed in place through another view"
+            # Autocast does not touch a text.
+            unmoved = kind is Text and (modes.grad == node.modes.grad or not node.requires_grad)
+            if kind is Positions or not (unmoved or modes == node.modes):
+                return str(needs_values(func))
+        try:
+            return rule(func, *filled(step.pattern, _description), **step.kwargs)
+        except Obstacle as obstacle:
+            return str(obstacle)
+        except TypeError:  # arguments that the rule does not know
+            return str(needs_values(func))
+
+    def _take(self, step: _Step, described: Any, defers: bool) -> Any:
+        """Defer or watch a step. `described` is a description, or a named tuple of them."""
+        func, modes, reads, requires_grad = step.func, step.modes, step.reads, False
+        for source in (*reads, *step.nodes) if modes.grad else ():
+            requires_grad = requires_grad or source.requires_grad
+        for node in step.nodes:
+            reads = reads + node.reads if reads else node.reads
+        is_single = type(described) in DESCRIPTIONS
+        descriptions: Sequence[Description] = (described,) if is_single else described
+        results: list[Node] = []
+        if func in effects.IN_PLACE or step.kwargs.get("inplace"):
+            found = step.args[0] if defers else self._run(func, step.args, step.kwargs)
+            step.nodes[0].edit(described, requires_grad, reads)
+        else:
+            tensors = [] if defers else self._watched(step)
+            for index, description in enumerate(descriptions):
+                if defers:
+                    tensors.append(Deferred.like(description, self))
+                memory = step.nodes[0].memory if func in effects.VIEWS else Memory()
+                node = Node(description, tensors[index], modes, requires_grad, reads, memory)
+                self._nodes[id(tensors[index])] = node
+                results.append(node)
             found = tensors[0] if is_single else type(described)(tensors)
-            for description, tensor in zip(descriptions, tensors, strict=True):
-                memory = nodes[0].memory if func in effects.VIEWS else Memory()
-                results.append(Node(description, tensor, modes, requires_grad, reads, memory))
-                self._nodes[id(tensor)] = results[-1]
         first = descriptions[0]
         if defers:
-            recorded = mapped(lambda item: self._node_of(item) or item, args)
-            self._tape.add(Postponed(func, recorded, kwargs, modes, results), first)
+            self._tape.add(Postponed(func, step.pattern, step.kwargs, modes, results), first)
         if type(first) is Pooled and first.scores is not None:
             self.findings.pooled |= first.sites
             if not self._plan.urgent.isdisjoint(first.sites):
                 self._tape.fuse()
         return found
+
+    def _watched(self, step: _Step) -> list[Tensor]:
+        args = filled(step.pattern, lambda node: _unlinked(node.tensor()))
+        found = step.func(*args, **step.kwargs)
+        return list(map(_unlinked, found if isinstance(found, tuple) else [found]))
 
     def _run(self, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
         """Call a function on ordinary tensors."""
@@ -237,14 +274,14 @@ class Call(TorchFunctionMode):
 
     def _run_out_of_sight(self, step: _Step) -> Any:
         """Autograd has already taken hold of these tensors, or will run this function again."""
-        func, args, kwargs, nodes, _ = step
+        nodes = step.nodes
         in_function = not (torch.is_grad_enabled() or torch.is_inference_mode_enabled())
         lost = in_function and any(node.requires_grad and node.is_deferred() for node in nodes)
         self.findings.urgent.update(*(node.description.sites for node in nodes))
         self._give_up(nodes, "an autograd function, backward hook or checkpoint takes its output")
         if lost:
             raise changed_course("passes it to a custom autograd function")
-        return func(*args, **kwargs)
+        return step.func(*step.args, **step.kwargs)
 
     def _blame(self, nodes: list[Node], reason: str) -> None:
         """Needing a tensor is held against its sites, unless it is made of maxima."""
@@ -276,7 +313,7 @@ class Call(TorchFunctionMode):
         self._tape.run_as_written()
 
 
-def _unlinked(tensor: Tensor) -> Tensor:
+def _unlinked(tensor: Any) -> Tensor:
     """A view that passes gradients on, but does not keep another view alive.
 
     A watched tensor is such a view, and the next step is given another. So autograd never holds it,

@@ -1,8 +1,7 @@
 """Tensors that have not been computed yet, and the steps that would compute them."""
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -22,14 +21,16 @@ def changed_course(what: str) -> RuntimeError:
     )
 
 
-def mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    """Apply a function to the items of nested lists, tuples and dicts."""
-    kind = type(value)
-    if kind is tuple or kind is list:
-        return kind([mapped(function, item) for item in value])
-    if kind is dict:
-        return {key: mapped(function, item) for key, item in value.items()}
-    return function(value)
+def filled(pattern: Iterable[Any], fill: Callable[["Node"], Any]) -> list[Any]:
+    """Arguments with something else in the place of their nodes."""
+    found = []
+    for item in pattern:
+        if (kind := type(item)) is Node:
+            item = fill(item)
+        elif kind is list or kind is tuple:
+            item = kind(filled(item, fill))
+        found.append(item)
+    return found
 
 
 def tensors_in(items: Iterable[Any]) -> list[Tensor]:
@@ -49,29 +50,28 @@ class Modes(NamedTuple):
     """The settings that a step's result depends on."""
 
     grad: bool
-    device_type: str
     autocast: torch.dtype | None
 
-    @classmethod
-    def now(cls, device_type: str) -> "Modes":
-        casts = device_type != "meta" and torch.is_autocast_enabled(device_type)
-        dtype = torch.get_autocast_dtype(device_type) if casts else None
-        return cls(torch.is_grad_enabled(), device_type, dtype)
+    @staticmethod
+    def now(device: torch.device) -> "Modes":
+        if not torch_private.under_any_autocast():
+            return _WITHOUT_AUTOCAST[torch.is_grad_enabled()]
+        casts = device.type != "meta" and torch.is_autocast_enabled(device.type)
+        return Modes(
+            torch.is_grad_enabled(), torch.get_autocast_dtype(device.type) if casts else None
+        )
 
-    def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self == Modes.now(self.device_type):
+    def run(
+        self, device: torch.device, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self == Modes.now(device):
             return function(*args, **kwargs)
-        with self._restored():
+        autocast = torch.autocast(device.type, self.autocast, self.autocast is not None)
+        with autocast, torch.set_grad_enabled(self.grad):
             return function(*args, **kwargs)
 
-    @contextmanager
-    def _restored(self) -> Iterator[None]:
-        casts = self.autocast is not None
-        with (
-            torch.autocast(self.device_type, self.autocast, casts),
-            torch.set_grad_enabled(self.grad),
-        ):
-            yield
+
+_WITHOUT_AUTOCAST = (Modes(False, None), Modes(True, None))
 
 
 class Memory:
@@ -134,16 +134,17 @@ class Postponed(NamedTuple):
     """A call, with nodes in the place of its deferred tensors."""
 
     func: Callable[..., Any]
-    args: tuple[Any, ...]
+    pattern: list[Any]
     kwargs: dict[str, Any]
     modes: Modes
     results: list[Node]  # none, if it works in place
 
     def outputs(self, value_of: Callable[[Node], Tensor]) -> Iterable[tuple[Node, Tensor]]:
-        args = mapped(lambda item: value_of(item) if type(item) is Node else item, self.args)
-        found = self.modes.run(self.func, *args, **self.kwargs)
+        args = filled(self.pattern, value_of)
+        device = (self.results or self.pattern)[0].description.device
+        found = self.modes.run(device, self.func, *args, **self.kwargs)
         if found is args[0]:  # as from `contiguous`
-            found = self.modes.run(found.view_as, found)
+            found = self.modes.run(device, found.view_as, found)
         return zip(self.results, found if isinstance(found, tuple) else [found], strict=False)
 
     def run(self, bypassed: bool = False) -> None:
@@ -170,7 +171,8 @@ class Deferred(Tensor):
 
     @staticmethod
     def like(description: Description, owner: Owner) -> "Deferred":
-        tensor = torch_private.tensor_without_memory(Deferred, *description[:3])
+        shape, dtype, device = description.shape, description.dtype, description.device
+        tensor = torch_private.tensor_without_memory(Deferred, shape, dtype, device)
         tensor.owner = owner
         return tensor
 
@@ -186,6 +188,8 @@ class Deferred(Tensor):
         """The C++ caller holds on to the tensor, so it cannot become another now."""
 
         def previewed(item: Any) -> Any:
+            if isinstance(item, list):
+                return list(map(previewed, item))
             if not isinstance(item, Deferred):
                 return item
             values, requires_grad = item.owner.preview(item)
@@ -194,7 +198,9 @@ class Deferred(Tensor):
                 raise changed_course(f"passes it to {func} from C++")
             return values
 
-        return func(*mapped(previewed, args), **mapped(previewed, kwargs or {}))
+        return func(
+            *map(previewed, args), **{key: previewed(v) for key, v in (kwargs or {}).items()}
+        )
 
 
 class Bypassed(Tensor):

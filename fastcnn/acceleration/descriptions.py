@@ -72,6 +72,8 @@ class Tokens(NamedTuple):
 
     def ids(self) -> Tensor:
         ids = self.text.ids.contiguous()
+        if len(self.shape) == 2 and (self.shape, self.strides) == (ids.shape, ids.stride()):
+            return ids
         view = ids.as_strided(self.shape, self.strides, ids.storage_offset() + self.offset)
         return view if len(self.shape) == 2 else view.flatten(0, -2)
 
@@ -114,9 +116,12 @@ class Branch(NamedTuple):
     bias: Tensor | None
     width: int
     sides: tuple[int, int]
-    steps: tuple[Step, ...] = ()
     signs: Tensor | None = None  # [filters], each 1 or -1
     mask: Mask | None = None
+    steps: tuple[Step, ...] = ()
+
+    def followed_by(self, step: Step) -> "Branch":
+        return self._make((*self[:-1], (*self.steps, step)))  # `_replace` takes three times as long
 
     def filters(self) -> Tensor:
         return self.weight if self.arrange is None else self.arrange(self.weight)

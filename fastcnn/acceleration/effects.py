@@ -17,13 +17,14 @@ QUERIES = functions(
     "is_cuda is_cpu is_sparse is_nested is_floating_point is_complex element_size"
 )
 # These use only the shape, dtype and device of the argument at this position.
-_IMITATED = {
+IMITATED = {
     **dict.fromkeys(functions("new_zeros new_ones new_full new_empty new_tensor"), 0),
     **dict.fromkeys(functions("zeros_like ones_like full_like"), 0),
     **dict.fromkeys(functions("expand_as view_as reshape_as type_as to"), 1),
 }
 VIEWS = {func for func, rule in RULES.items() if rule in (views.view, lookups.detach)}
 VIEWS |= functions("contiguous")
+IN_PLACE = {func for func in RULES if func.__name__.endswith("_") and func.__name__[-2] != "_"}
 _OPERATORS = "setitem set iadd isub imul itruediv idiv ifloordiv imod ipow iand ior ixor"
 _WRITERS = {f"__{name}__" for name in f"{_OPERATORS} ilshift irshift array dlpack".split()}
 _WRITERS |= {"numpy", "data_ptr", "untyped_storage", "storage"}  # these let others write
@@ -36,23 +37,23 @@ def is_ordinary(tensor: Any) -> bool:
 
 def with_stand_in(func: Func, args: Sequence[Any], nodes: list[Node]) -> Sequence[Any] | None:
     """Arguments without the described tensor, for a function that does not read its values."""
-    at = _IMITATED.get(func, len(args))
+    at = IMITATED[func]
     if at >= len(args) or len(nodes) != 1 or nodes[0].tensor() is not args[at]:
         return None
     shape, dtype, device = nodes[0].description[:3]
     return *args[:at], torch.empty((), dtype=dtype, device=device).expand(shape), *args[at + 1 :]
 
 
-def works_in_place(func: Func, kwargs: dict[str, Any]) -> bool:
-    name = getattr(func, "__name__", "").partition(".")[0]  # an operator's ends in its overload
-    return (name.endswith("_") and not name.endswith("__")) or bool(kwargs.get("inplace"))
-
-
 def written(func: Func, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     """The tensors that a call may change."""
     if "out" in kwargs:
         return tensors_in([kwargs["out"]])
-    if works_in_place(func, kwargs) or getattr(func, "__name__", "") in _WRITERS:
+    name = getattr(func, "__name__", "").partition(".")[0]  # an operator's ends in its overload
+    if (
+        (name.endswith("_") and not name.endswith("__"))
+        or name in _WRITERS
+        or kwargs.get("inplace")
+    ):
         return tensors_in(args[:1] or kwargs.values())
     if kwargs.get("max_norm") is not None:  # a lookup, which rescales its table
         return tensors_in(args[1:2])

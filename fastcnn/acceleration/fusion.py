@@ -1,5 +1,6 @@
 """Computes maxima from their descriptions, with one call for all branches that read one text."""
 
+import math
 from collections.abc import Hashable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -129,11 +130,9 @@ def _groups(branches: list[Branch]) -> list[Group]:
 
 def _arranged(parts: list[Tensor], scores: Scores, shape: Shape) -> Tensor:
     y = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
-    if (at := scores.filter_dim) is not None:
-        later = [
-            size for dim, size in enumerate(scores.shape) if dim > at and dim != scores.window_dim
-        ]
-        if max(later, default=1) > 1:
-            y = y.reshape(-1, *later, scores.filters).movedim(-1, 1)
+    if (at := scores.filter_dim) is not None and (between := math.prod(scores.shape[at + 1 :])) > 1:
+        between //= scores.windows if (scores.window_dim or 0) > at else 1
+        if between > 1:  # some of the texts' dimensions follow the filters'
+            y = y.reshape(-1, between, scores.filters).mT
     # A copy, as PyTorch's max gives: it may be edited in place, or viewed in any shape.
     return y.reshape(shape).clone(memory_format=torch.contiguous_format)

@@ -1,5 +1,6 @@
 """The steps that a call has put off, in their order."""
 
+import torch
 from torch import Tensor
 
 from fastcnn.acceleration.deferred import Modes, Node, Postponed
@@ -25,11 +26,11 @@ class Tape:
 
     def fuse(self) -> None:
         """Compute the maxima by the fused op, and then the steps that follow them."""
-        by_modes: dict[Modes, dict[Node, Pooled]] = {}
+        by_modes: dict[tuple[Modes, torch.device], dict[Node, Pooled]] = {}
         for step, result in self._maxima:
-            by_modes.setdefault(step.modes, {})[step.results[0]] = result
-        for modes, wanted in by_modes.items():
-            found = modes.run(maxima, wanted.values(), self._kernels)
+            by_modes.setdefault((step.modes, result.device), {})[step.results[0]] = result
+        for (modes, device), wanted in by_modes.items():
+            found = modes.run(device, maxima, wanted.values(), self._kernels)
             for node, value in zip(wanted, found, strict=True):
                 node.settle(value)
             self._has_fused = True

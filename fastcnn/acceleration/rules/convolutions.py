@@ -51,7 +51,7 @@ def convolution(
     rank = int(func.__name__[4])
     padding = padding if isinstance(padding, str) else per_dim(padding, rank)
     options = (per_dim(stride, rank), padding, per_dim(dilation, rank), groups)
-    token_dims = _token_dims(x) if isinstance(x, Text) else ()
+    token_dims = _token_dims(x.strides, x.width) if isinstance(x, Text) else ()
     geometry = _geometry(x.shape, weight.shape, token_dims, *options)
     device, dtype = weight.device, _output_dtype(x, weight, bias)
     if backends.choose(device.type, dtype) == backends.REFERENCE:
@@ -72,12 +72,13 @@ def convolution(
     )
     arrange = None if as_taken else partial(_by_tap, kernel, position_dim)
     branch = Branch(source, weight, arrange, bias, kernel[position_dim], (left, right))
-    roles = (dim if output[dim] > 1 else None for dim in (1, position_dim))
+    roles = (1 if output[1] > 1 else None, position_dim if output[position_dim] > 1 else None)
     return Scores(output, dtype, device, sites, (branch,), *roles)
 
 
-def _token_dims(text: Text) -> Shape:
-    return tuple(dim for dim, stride in enumerate(text.strides) if stride % text.width == 0)
+@lru_cache(maxsize=4096)
+def _token_dims(strides: Shape, width: int) -> Shape:
+    return tuple(dim for dim, stride in enumerate(strides) if stride % width == 0)
 
 
 def _by_tap(kernel: Shape, position_dim: int, weight: Tensor) -> Tensor:
@@ -178,7 +179,9 @@ def _token_layout(
     sizes, dims = [split[dim] for dim in spanned], (*text_dims, position_dim)
     steps = [offset, *(strides[dim] for dim in dims)]
     shape = [split[dim] for dim in dims]
-    whole = math.prod(sizes) == width and row_major(sizes) == tuple(strides[d] for d in spanned)
+    whole = math.prod(sizes) == width and row_major(tuple(sizes)) == tuple(
+        strides[d] for d in spanned
+    )
     if not whole or any(step % width for step in steps):
         raise Obstacle("a convolution reads parts of its vectors")
     steps = [step // width for step in steps]

@@ -1,6 +1,7 @@
 """Lookups, and what leaves their result a text of known ids."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -11,7 +12,8 @@ from fastcnn.acceleration.rules.table import RULES, Func, needs_values, refuse_w
 from fastcnn.arguments.checks import FLOAT_DTYPES
 
 
-def row_major(shape: Sequence[int]) -> Shape:
+@lru_cache(maxsize=4096)
+def row_major(shape: Shape) -> Shape:
     strides, stride = [], 1
     for size in reversed(shape):
         strides.append(stride)

@@ -1,6 +1,7 @@
 """The ways to write a max over all windows."""
 
 import math
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -26,15 +27,23 @@ from fastcnn.acceleration.rules.table import (
     rule,
 )
 
+_HASHABLE = frozenset([int, tuple])
+
 
 def _pooled(func: Func, x: Any, dims: Shape, keepdim: bool) -> Pooled:
     if type(x) is not Scores:
         raise needs_values(func)
-    if [dim for dim in dims if x.shape[dim] > 1] != [x.window_dim] * (x.windows > 1):
+    if (shape := _reduced(x.shape, x.window_dim, dims, keepdim)) is None:
         raise Obstacle(f"{name_of(func)} is not over its windows alone")
-    sizes = enumerate(x.shape)
-    shape = tuple(1 if dim in dims else size for dim, size in sizes if keepdim or dim not in dims)
     return Pooled(shape, x.dtype, x.device, x.sites, x)
+
+
+@lru_cache(maxsize=4096)
+def _reduced(shape: Shape, window_dim: int | None, dims: Shape, keepdim: bool) -> Shape | None:
+    if [dim for dim in dims if shape[dim] > 1] != ([] if window_dim is None else [window_dim]):
+        return None
+    kept = [dim for dim in range(len(shape)) if keepdim or dim not in dims]
+    return tuple(1 if dim in dims else shape[dim] for dim in kept)
 
 
 def _with_positions(pooled: Pooled) -> Any:
@@ -66,16 +75,16 @@ def topk(
     return torch.return_types.topk(_with_positions(pooled))
 
 
-def _last_dims(func: Func, x: Any) -> range:
+def _last_dims(func: Func, shape: Shape) -> range:
     count = int(func.__name__[-2])
-    if len(x.shape) - count not in (1, 2):
+    if len(shape) - count not in (1, 2):
         raise needs_values(func)
-    return range(len(x.shape) - count, len(x.shape))
+    return range(len(shape) - count, len(shape))
 
 
 def _pooled_by_layer(func: Func, x: Any, dims: Shape) -> Pooled:
     pooled = _pooled(func, x, dims, True)
-    if torch.is_autocast_enabled(x.device.type) and func.__name__.endswith("3d"):
+    if func.__name__.endswith("3d") and torch.is_autocast_enabled(x.device.type):
         raise Obstacle(f"autocast may change the type of {name_of(func)}")
     return pooled
 
@@ -91,21 +100,29 @@ def max_pool(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Pooled:
-    dims = _last_dims(func, x)
+    if return_indices:
+        raise needs_values(func)
     options = (kernel_size, stride or kernel_size, padding, dilation)
+    whole = _whole_dims if _HASHABLE.issuperset(map(type, options)) else _whole_dims.__wrapped__
+    return _pooled_by_layer(func, x, whole(func, x.shape, *options))
+
+
+@lru_cache(maxsize=4096)
+def _whole_dims(func: Func, shape: Shape, *options: Any) -> Shape:
+    """The dimensions that a pool covers at once, where it must leave the others alone."""
+    dims = _last_dims(func, shape)
     kernel, strides, pads, dilations = (per_dim(option, len(dims)) for option in options)
-    if any(pads) or set(dilations) != {1} or min(strides) < 1 or return_indices:
+    if any(pads) or set(dilations) != {1} or min(strides) < 1:
         raise needs_values(func)
     for dim, size, step in zip(dims, kernel, strides, strict=True):
-        if size != x.shape[dim] and (size, step) != (1, 1):
-            raise Obstacle(f"{name_of(func)} takes {size} of {x.shape[dim]} windows at a time")
-    whole = tuple(dim for dim, size in zip(dims, kernel, strict=True) if size == x.shape[dim])
-    return _pooled_by_layer(func, x, whole)
+        if size != shape[dim] and (size, step) != (1, 1):
+            raise Obstacle(f"{name_of(func)} takes {size} of {shape[dim]} windows at a time")
+    return tuple(dim for dim, size in zip(dims, kernel, strict=True) if size == shape[dim])
 
 
 @rule("adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d")
 def adaptive_max_pool(func: Func, x: Any, output_size: Any, return_indices: bool = False) -> Pooled:
-    dims = _last_dims(func, x)
+    dims = _last_dims(func, x.shape)
     sizes = output_size if isinstance(output_size, (tuple, list)) else [output_size] * len(dims)
     if len(sizes) != len(dims) or func.__module__ != "torch.nn.functional" or return_indices:
         raise needs_values(func)  # torch's own function of this name returns the indices too

@@ -23,6 +23,7 @@ from fastcnn.acceleration.rules.table import (
     rule,
 )
 from fastcnn.arguments.activations import NON_DECREASING
+from fastcnn.torch_private import under_any_autocast
 
 
 def followed_by(x: Scores, step: Step, factors: Tensor | None = None) -> Scores:
@@ -42,8 +43,8 @@ def followed_by(x: Scores, step: Step, factors: Tensor | None = None) -> Scores:
     for branch in x.branches:
         if signs is not None:
             branch = branch._replace(signs=signs if branch.signs is None else signs * branch.signs)
-        branches.append(branch._replace(steps=(*branch.steps, step)))
-    return x._replace(branches=tuple(branches))
+        branches.append(branch.followed_by(step))
+    return Scores(x.shape, x.dtype, x.device, x.sites, tuple(branches), x.filter_dim, x.window_dim)
 
 
 def widened(func: Func, x: Any, dtype: torch.dtype) -> Scores:
@@ -63,7 +64,7 @@ def _activation(name: str, suits: Callable[..., bool]) -> Func:
             raise needs_values(func)
         if not suits(*args, **kwargs):
             raise Obstacle(f"{name} with these arguments decreases somewhere")
-        if torch.is_autocast_enabled(x.device.type):
+        if under_any_autocast():
             x = x._replace(
                 dtype=plain(torch.empty(0, dtype=x.dtype, device=x.device), *args, **kwargs).dtype
             )

@@ -47,6 +47,8 @@ def refuse_while_capturing(device: torch.device) -> None:
 
 def per_dim(value: Any, count: int) -> tuple[int, ...]:
     """A size given once or for each dimension."""
+    if type(value) is int:
+        return (value,) * count
     values = tuple(value) if isinstance(value, (tuple, list)) else (value,)
     if len(values) not in (1, count):
         raise Obstacle(f"{value} does not give {count} sizes")

@@ -14,6 +14,7 @@ from fastcnn.acceleration.rules.monotone import widened
 from fastcnn.acceleration.rules.table import Func, checked_dim, name_of, needs_values, rule
 
 Layout = tuple[Shape, Shape, int]  # the shape, strides and offset
+_INTEGERS = frozenset([int])
 
 
 def _is_basic(index: Any) -> bool:
@@ -43,24 +44,22 @@ def _viewed(func: Func, layout: Layout, /, *args: Any, **kwargs: Any) -> Layout:
 @rule("view reshape flatten unflatten squeeze unsqueeze narrow select __getitem__")
 @rule("permute transpose swapaxes swapdims movedim moveaxis t T mT")
 def view(func: Func, x: Any, *args: Any, **kwargs: Any) -> Text | Scores | Pooled:
-    if not _is_basic((*args, *kwargs.values())):
+    arguments = (*args, *kwargs.values())
+    # Lists and slices cannot be a cache's keys.
+    cached = _INTEGERS.issuperset(map(type, arguments))
+    if not cached and not _is_basic(arguments):
         raise needs_values(func)
-
-    def viewed(strides: Shape, offset: int = 0) -> Layout:
-        try:
-            return _viewed(func, (x.shape, strides, offset), *args, **kwargs)
-        except TypeError:  # lists and slices cannot be a cache's keys
-            return _viewed.__wrapped__(func, (x.shape, strides, offset), *args, **kwargs)
-
+    viewed = _viewed if cached else _viewed.__wrapped__
     if type(x) is Text:
-        shape, strides, offset = viewed(x.strides, x.offset)
-        return x._replace(shape=shape, strides=strides, offset=offset)
+        shape, strides, offset = viewed(func, (x.shape, x.strides, x.offset), *args, **kwargs)
+        return Text(shape, x.dtype, x.device, x.sites, strides, offset, *x[6:])
     if type(x) is Pooled:
-        return Pooled(viewed(row_major(x.shape))[0], x.dtype, x.device, x.sites, None)
+        shape, _, _ = viewed(func, (x.shape, row_major(x.shape), 0), *args, **kwargs)
+        return Pooled(shape, x.dtype, x.device, x.sites, None)
     if type(x) is not Scores:
         raise needs_values(func)
     before = (x.shape, x.filter_dim, x.window_dim)
-    shape, strides, start = viewed(_score_strides(*before))
+    shape, strides, start = viewed(func, (x.shape, _score_strides(*before), 0), *args, **kwargs)
     if (roles := _roles(before, shape, strides, start)) is None:
         raise Obstacle(f"{name_of(func)} mixes or drops its texts, filters or windows")
     moved = Scores(shape, x.dtype, x.device, x.sites, x.branches, *roles)
@@ -72,7 +71,7 @@ def _score_strides(shape: Shape, filter_dim: int | None, window_dim: int | None)
     """Those that the scores would have as a view of [texts, filters, windows]."""
     order = [dim for dim in range(len(shape)) if dim not in (filter_dim, window_dim)]
     order += [dim for dim in (filter_dim, window_dim) if dim is not None]
-    strides = row_major([shape[dim] for dim in order])
+    strides = row_major(tuple(shape[dim] for dim in order))
     return tuple(strides[order.index(dim)] for dim in range(len(shape)))
 
 
@@ -91,7 +90,7 @@ def _roles(
     if start + (1 if window_dim is None else shape[window_dim]) > windows:
         return None
     dims = [dim for dim in dims if dim not in (filter_dim, window_dim)]
-    whole = [*(shape[dim] for dim in dims), filters * windows]
+    whole = (*(shape[dim] for dim in dims), filters * windows)
     in_order = row_major(whole)[:-1] == tuple(strides[dim] for dim in dims)
     return (
         (filter_dim, window_dim) if in_order and math.prod(whole) == math.prod(before[0]) else None
