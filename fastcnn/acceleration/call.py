@@ -35,63 +35,15 @@ from fastcnn.acceleration.fusion import Kernels
 from fastcnn.acceleration.plan import Findings, Plan
 from fastcnn.acceleration.replacements import faster_twin
 from fastcnn.acceleration.rules import RULES
-from fastcnn.acceleration.rules.table import Func, functions, name_of, needs_values
+from fastcnn.acceleration.rules.table import Func, name_of, needs_values
+from fastcnn.acceleration.script import Line, Script
+from fastcnn.acceleration.step import STARTS, Step
 from fastcnn.acceleration.tape import Tape
+from fastcnn.arguments.checks import is_capturing
+from fastcnn.modules.layers import fused_features
 
-_STARTS = {F.embedding: "lookup", **dict.fromkeys(functions("conv1d conv2d conv3d"), "convolution")}
-_NUMBERS = frozenset([int, float, bool, str, slice, type(None)])  # and other trivial arguments
+_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 _description = attrgetter("description")
-
-
-class _Step:
-    """One function that the model calls, with its tensors sorted into described ones and others."""
-
-    __slots__ = (
-        "args",
-        "func",
-        "kwargs",
-        "modes",
-        "nodes",
-        "pattern",
-        "reads",
-        "takes_keyword_nodes",
-    )
-    modes: Modes  # set when it is described
-
-    def __init__(
-        self, func: Func, args: Any, kwargs: dict[str, Any], known: dict[int, Node]
-    ) -> None:
-        self.func, self.args, self.kwargs = func, args, kwargs
-        self.nodes: list[Node] = []
-        self.reads: list[Tensor] = []
-        self.pattern = self._sorted(args, known)  # with nodes for the described tensors
-        count = len(self.nodes)
-        if kwargs and not _NUMBERS.issuperset(map(type, kwargs.values())):
-            self._sorted(kwargs.values(), known)
-        self.takes_keyword_nodes = len(self.nodes) > count
-
-    def _sorted(self, items: Iterable[Any], known: dict[int, Node]) -> list[Any]:
-        pattern = []
-        for item in items:
-            if (kind := type(item)) in _NUMBERS:
-                pass
-            elif isinstance(item, Tensor):
-                node = known.get(id(item))
-                if node is not None and node.value is None and node.tensor() is item:
-                    self.nodes.append(item := node)
-                else:
-                    self.reads.append(item)
-            elif isinstance(item, (tuple, list)) and not _NUMBERS.issuperset(map(type, item)):
-                inner = self._sorted(item, known)
-                item = inner if kind is list else tuple(inner)
-            elif kind is dict:
-                self._sorted(item.values(), known)
-            pattern.append(item)
-        return pattern
-
-    def site(self) -> Site | None:
-        weight = self.args[1] if len(self.args) > 1 else self.kwargs["weight"]
-        return Site.of(_STARTS[self.func], weight) if effects.is_ordinary(weight) else None
 
 
 class Call(TorchFunctionMode):
@@ -107,6 +59,9 @@ class Call(TorchFunctionMode):
         self.findings = Findings()
         self._plan, self._kernels, self._tape = plan, kernels, Tape(kernels)
         self._nodes: dict[int, Node] = {}  # by the id of their tensors
+        self._pool = plan.scripts
+        self._scripts: list[Script] = []  # taken from there
+        self._script: Script | None = None  # the one that is being repeated or written
         self._context = torch_private.autograd_context()
         self._defers_all = plan.calls == 1 and not torch.is_grad_enabled()
 
@@ -114,7 +69,7 @@ class Call(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in effects.QUERIES and Deferred not in types:
             return func(*args, **kwargs)
-        if not self._nodes and func not in _STARTS:
+        if not self._nodes and func not in STARTS:
             return self._run(func, args, kwargs)
         if not args and "input" in kwargs:
             kwargs = dict(kwargs)
@@ -122,20 +77,30 @@ class Call(TorchFunctionMode):
         if func in effects.QUERIES:
             with torch_private.subclasses_ignored():
                 return func(*args, **kwargs)
-        step = _Step(func, args, kwargs, self._nodes)
-        if not step.nodes and func not in _STARTS:
+        in_sight = torch_private.autograd_context() == self._context
+        if in_sight and func is F.embedding:
+            args = (self._scripted(*args), args[1])
+        if in_sight and self._script and (line := self._script.next_line(func, args, kwargs)):
+            return self._play(line)
+        step = Step(func, args, kwargs, self._nodes)
+        if not step.nodes and func not in STARTS:
             return self._run(func, args, kwargs)
-        if torch_private.autograd_context() != self._context:
+        if not in_sight:
             return self._run_out_of_sight(step)
         if func in effects.IMITATED and (others := effects.with_stand_in(func, args, step.nodes)):
             return func(*others, **kwargs)
-        return self._start(step) if func in _STARTS else self._continue(step)
+        return self._start(step) if func in STARTS else self._continue(step)
 
     def finish(self) -> None:
         """Compute the tensors that outlive the call."""
-        self._tape.fuse()
+        self._fuse()
         kept = [node for node in self._nodes.values() if node.is_open()]
         self._give_up(kept, "the model keeps or returns its output")
+        # Autograd may keep the stand-in of a lookup that ran as written.
+        for script in (
+            self._scripts if self._plan.proven.isdisjoint(self.findings.obstacles) else ()
+        ):
+            self._pool.put_back(script)
 
     def release(self, arguments: Iterable[Any], reason: str) -> None:
         """Compute tensors that are about to go where this call cannot follow."""
@@ -151,7 +116,17 @@ class Call(TorchFunctionMode):
         node = self._nodes.get(id(tensor))
         return node if node and node.value is None and node.tensor() is tensor else None
 
-    def _start(self, step: _Step) -> Any:
+    def _scripted(self, ids: Tensor, table: Tensor) -> Tensor:
+        """The ids of a lookup as its script knows them. It opens one, if none is open."""
+        site = Site.of("lookup", table)
+        if not site.parameter or site not in self._plan.proven:
+            return ids
+        if self._script is None and effects.is_ordinary(ids) and not is_capturing(ids):
+            self._script = self._pool.take(ids, site)
+            self._scripts += filter(None, [self._script])
+        return self._script.stand_in if self._script and self._script.ids is ids else ids
+
+    def _start(self, step: Step) -> Any:
         """A lookup or a convolution, which the plan decides about."""
         site, nodes = step.site(), step.nodes
         if site is None or self._plan.ignores(site):
@@ -166,18 +141,16 @@ class Call(TorchFunctionMode):
                 self.findings.obstacles.setdefault(site, described)
                 return self._run(step.func, step.args, step.kwargs)
             self._give_up(nodes, described)  # it may still be fused, on the values
-            return self._start(_Step(step.func, step.args, step.kwargs, self._nodes))
+            return self._start(Step(step.func, step.args, step.kwargs, self._nodes))
         if nodes and nodes[0].is_deferred() != defers:
             if not defers:
                 self.compute_all()
-                return self._start(_Step(step.func, step.args, step.kwargs, self._nodes))
-            step = _Step(step.func, (_unlinked(step.args[0]), *step.args[1:]), step.kwargs, {})
+                return self._start(Step(step.func, step.args, step.kwargs, self._nodes))
+            step = Step(step.func, (_unlinked(step.args[0]), *step.args[1:]), step.kwargs, {})
             described = self._describe(step)._replace(sites=described.sites)
-        if defers:
-            self.findings.deferred.add(site)
-        return self._take(step, described, defers)
+        return self._take(step, described, defers, site)
 
-    def _continue(self, step: _Step) -> Any:
+    def _continue(self, step: Step) -> Any:
         """Any other function of described tensors."""
         described, nodes = self._describe(step), step.nodes
         if described is nodes[0].description:
@@ -191,7 +164,7 @@ class Call(TorchFunctionMode):
             return self._take(step, described, defers)
         return self._run(step.func, step.args, step.kwargs)
 
-    def _describe(self, step: _Step) -> Any:
+    def _describe(self, step: Step) -> Any:
         """What the step's rule gives, or else the obstacle in words."""
         func, nodes = step.func, step.nodes
         if (rule := RULES.get(func)) is None or not step.args or step.takes_keyword_nodes:
@@ -207,46 +180,61 @@ class Call(TorchFunctionMode):
             unmoved = kind is Text and (modes.grad == node.modes.grad or not node.requires_grad)
             if kind is Positions or not (unmoved or modes == node.modes):
                 return str(needs_values(func))
+        options = {_NUMPY_NAMES.get(name, name): value for name, value in step.kwargs.items()}
         try:
-            return rule(func, *filled(step.pattern, _description), **step.kwargs)
+            return rule(func, *filled(step.pattern, _description), **options)
         except Obstacle as obstacle:
             return str(obstacle)
         except TypeError:  # arguments that the rule does not know
             return str(needs_values(func))
 
-    def _take(self, step: _Step, described: Any, defers: bool) -> Any:
+    def _take(self, step: Step, described: Any, defers: bool, site: Site | None = None) -> Any:
         """Defer or watch a step. `described` is a description, or a named tuple of them."""
-        func, modes, reads, requires_grad = step.func, step.modes, step.reads, False
-        for source in (*reads, *step.nodes) if modes.grad else ():
-            requires_grad = requires_grad or source.requires_grad
+        func, modes, reads = step.func, step.modes, step.reads
+        requires_grad = modes.grad and any(t.requires_grad for t in reads)
         for node in step.nodes:
+            requires_grad |= modes.grad and node.requires_grad
             reads = reads + node.reads if reads else node.reads
-        is_single = type(described) in DESCRIPTIONS
-        descriptions: Sequence[Description] = (described,) if is_single else described
-        results: list[Node] = []
-        if func in effects.IN_PLACE or step.kwargs.get("inplace"):
-            found = step.args[0] if defers else self._run(func, step.args, step.kwargs)
-            step.nodes[0].edit(described, requires_grad, reads)
-        else:
-            tensors = [] if defers else self._watched(step)
-            for index, description in enumerate(descriptions):
-                if defers:
-                    tensors.append(Deferred.like(description, self))
-                memory = step.nodes[0].memory if func in effects.VIEWS else Memory()
-                node = Node(description, tensors[index], modes, requires_grad, reads, memory)
-                self._nodes[id(tensors[index])] = node
-                results.append(node)
-            found = tensors[0] if is_single else type(described)(tensors)
-        first = descriptions[0]
+        descriptions, results = _each(described), []
+        if func not in effects.IN_PLACE and not step.kwargs.get("inplace"):
+            memory = step.nodes[0].memory if func in effects.VIEWS else Memory()
+            results = [Node(modes, memory) for _ in descriptions]
+        settings = (modes, descriptions[0].device)
+        postponed = Postponed(func, step.pattern, step.kwargs, *settings, results)
+        line = Line(postponed, described, requires_grad, reads, site)
+        if self._script and not (defers and self._script.record(line, step.nodes, step.reads)):
+            self._script = None
         if defers:
-            self._tape.add(Postponed(func, step.pattern, step.kwargs, modes, results), first)
+            return self._play(line)
+        if results:
+            return self._play(line, self._watched(step))
+        return self._play(line, [self._run(func, step.args, step.kwargs)])
+
+    def _play(self, line: Line, watched: list[Tensor] | None = None) -> Any:
+        """Note a step's results, which are deferred unless they are given."""
+        step, described, requires_grad, reads, site = line
+        descriptions = _each(described)
+        first = descriptions[0]
+        if step.results:
+            tensors = watched or [Deferred.like(one, self) for one in descriptions]
+            for index, node in enumerate(step.results):
+                node.describe(tensors[index], descriptions[index], requires_grad, reads)
+                self._nodes[id(tensors[index])] = node
+            found = tensors[0] if first is described else type(described)(tensors)
+        else:
+            step.pattern[0].edit(described, requires_grad, reads)
+            found = step.pattern[0].tensor()
+        if watched is None:
+            self._tape.add(step, first)
+            if site is not None:
+                self.findings.deferred.add(site)
         if type(first) is Pooled and first.scores is not None:
             self.findings.pooled |= first.sites
             if not self._plan.urgent.isdisjoint(first.sites):
-                self._tape.fuse()
+                self._fuse()
         return found
 
-    def _watched(self, step: _Step) -> list[Tensor]:
+    def _watched(self, step: Step) -> list[Tensor]:
         args = filled(step.pattern, lambda node: _unlinked(node.tensor()))
         found = step.func(*args, **step.kwargs)
         return list(map(_unlinked, found if isinstance(found, tuple) else [found]))
@@ -255,6 +243,9 @@ class Call(TorchFunctionMode):
         """Call a function on ordinary tensors."""
         if changed := effects.written(func, args, kwargs):
             self._before_writing(changed, f"{name_of(func)} changes its input before the max")
+        if func is fused_features:
+            self.findings.has_fused_parts = True
+            return self._kernels.of_layers(*args, **kwargs)
         if (found := faster_twin(func, args, kwargs)) is not None:
             self.findings.norms += func is F.local_response_norm
             return found
@@ -268,11 +259,11 @@ class Call(TorchFunctionMode):
             if node.is_open() and not memories.isdisjoint(map(effects.memory_of, node.reads))
         ]
         if readers:
-            self._tape.fuse()
+            self._fuse()
             self._give_up([node for node in readers if node.is_open()], reason)
         self._kernels.before_writing(memories)
 
-    def _run_out_of_sight(self, step: _Step) -> Any:
+    def _run_out_of_sight(self, step: Step) -> Any:
         """Autograd has already taken hold of these tensors, or will run this function again."""
         nodes = step.nodes
         in_function = not (torch.is_grad_enabled() or torch.is_inference_mode_enabled())
@@ -297,11 +288,16 @@ class Call(TorchFunctionMode):
             self._nodes.pop(id(node.tensor()), None)
         deferred = {type(node.description) for node in nodes if node.is_deferred()}
         if deferred == {Pooled}:
-            self._tape.fuse()
+            self._fuse()
         elif deferred:
             self.compute_all()
 
+    def _fuse(self) -> None:
+        self._script = None
+        self._tape.fuse()
+
     def compute_all(self) -> None:
+        self._script, self._scripts = None, []  # autograd may keep their stand-ins
         self.findings.interrupted |= any(
             type(node.description) is Scores
             and node.is_deferred()
@@ -309,8 +305,12 @@ class Call(TorchFunctionMode):
             for node in self._nodes.values()
         )
         if self._defers_all and all(site.kind == "lookup" for site in self.findings.obstacles):
-            self._tape.fuse()  # as later calls will
+            self._fuse()  # as later calls will
         self._tape.run_as_written()
+
+
+def _each(described: Any) -> Sequence[Description]:
+    return (described,) if type(described) in DESCRIPTIONS else described
 
 
 def _unlinked(tensor: Any) -> Tensor:

@@ -83,30 +83,16 @@ class Memory:
 class Node:
     """What is known of one tensor that the model's code was given."""
 
-    __slots__ = (
-        "description",
-        "edits",
-        "memory",
-        "modes",
-        "reads",
-        "requires_grad",
-        "tensor",
-        "value",
-    )
+    def __init__(self, modes: Modes, memory: Memory) -> None:
+        self.modes, self.memory = modes, memory
 
-    def __init__(
-        self,
-        description: Description,
-        tensor: Tensor,
-        modes: Modes,
-        requires_grad: bool,
-        reads: list[Tensor],
-        memory: Memory,
+    def describe(
+        self, tensor: Tensor, description: Description, requires_grad: bool, reads: list[Tensor]
     ) -> None:
-        self.description, self.modes, self.requires_grad = description, modes, requires_grad
         self.tensor = weakref.ref(tensor)  # dead once the model's code cannot reach it
+        self.description, self.requires_grad = description, requires_grad
         self.reads = reads  # the ordinary tensors that it is made from
-        self.memory, self.edits = memory, memory.edits  # how many the description knows of
+        self.edits = self.memory.edits  # how many the description knows of
         self.value: Any = None
 
     def is_open(self) -> bool:
@@ -137,14 +123,14 @@ class Postponed(NamedTuple):
     pattern: list[Any]
     kwargs: dict[str, Any]
     modes: Modes
+    device: torch.device
     results: list[Node]  # none, if it works in place
 
     def outputs(self, value_of: Callable[[Node], Tensor]) -> Iterable[tuple[Node, Tensor]]:
         args = filled(self.pattern, value_of)
-        device = (self.results or self.pattern)[0].description.device
-        found = self.modes.run(device, self.func, *args, **self.kwargs)
+        found = self.modes.run(self.device, self.func, *args, **self.kwargs)
         if found is args[0]:  # as from `contiguous`
-            found = self.modes.run(device, found.view_as, found)
+            found = self.modes.run(self.device, found.view_as, found)
         return zip(self.results, found if isinstance(found, tuple) else [found], strict=False)
 
     def run(self, bypassed: bool = False) -> None:

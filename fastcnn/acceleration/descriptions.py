@@ -71,10 +71,10 @@ class Tokens(NamedTuple):
         return id(self.text.memo), self.shape, self.strides, self.offset
 
     def ids(self) -> Tensor:
-        ids = self.text.ids.contiguous()
+        ids = self.text.ids.clone(memory_format=torch.contiguous_format)  # a script's will change
         if len(self.shape) == 2 and (self.shape, self.strides) == (ids.shape, ids.stride()):
             return ids
-        view = ids.as_strided(self.shape, self.strides, ids.storage_offset() + self.offset)
+        view = ids.as_strided(self.shape, self.strides, self.offset)
         return view if len(self.shape) == 2 else view.flatten(0, -2)
 
 
@@ -121,7 +121,7 @@ class Branch(NamedTuple):
     steps: tuple[Step, ...] = ()
 
     def followed_by(self, step: Step) -> "Branch":
-        return self._make((*self[:-1], (*self.steps, step)))  # `_replace` takes three times as long
+        return self._replace(steps=(*self.steps, step))
 
     def filters(self) -> Tensor:
         return self.weight if self.arrange is None else self.arrange(self.weight)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable, Iterable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +19,7 @@ from fastcnn.acceleration.descriptions import (
     Tokens,
 )
 from fastcnn.functional import conv_pool_windows
+from fastcnn.modules.layers import fused_features
 
 
 class Group(NamedTuple):
@@ -59,6 +60,10 @@ class Kernels:
             return pool(ids, table, *filters)[0]
         options = (lookup.padding_idx, lookup.sparse)
         return pool(source.ids(), _table(lookup), *filters, *options)[0]
+
+    def of_layers(self, *args: Any, **kwargs: Any) -> Tensor:
+        """What the model's own call of `fused_features` gives."""
+        return fused_features(*args, **kwargs)
 
     def before_writing(self, memories: set[int]) -> None:
         """Is told of the model's edits in place, by `effects.memory_of`."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from fastcnn.acceleration.descriptions import Site
+from fastcnn.acceleration.script import Scripts
 
 # Watching costs time. What has failed this often is watched only now and then, in case the
 # obstacle lay in those batches.
@@ -50,6 +51,7 @@ class Plan:
     proven: set[Site] = field(default_factory=set)
     urgent: set[Site] = field(default_factory=set)
     strikes: Counter[Site] = field(default_factory=Counter)  # obstacles since it was last fused
+    scripts: Scripts = field(default_factory=Scripts)
     has_norms: bool = False
     idle_calls: int = 0  # in a row, in which nothing could be fused
 
@@ -72,5 +74,9 @@ class Plan:
         self.proven = (self.proven | findings.pooled) - findings.obstacles.keys()
         self.urgent = self.urgent | findings.urgent
         self.has_norms = self.has_norms or findings.norms > 0
-        self.idle_calls = 0 if self.proven or self.has_norms else self.idle_calls + 1
-        return before != (self.proven, self.has_norms)
+        self.idle_calls = (
+            0 if self.proven or self.has_norms or findings.has_fused_parts else self.idle_calls + 1
+        )
+        if changed := before != (self.proven, self.has_norms):
+            self.scripts = Scripts()
+        return changed

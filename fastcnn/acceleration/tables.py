@@ -2,18 +2,23 @@
 
 import threading
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastcnn import backends
-from fastcnn.acceleration.descriptions import Tokens
+from fastcnn.acceleration.descriptions import Branch, Obstacle, Tokens
 from fastcnn.acceleration.effects import memory_of
 from fastcnn.acceleration.fusion import Group, Kernels, vectors_of
-from fastcnn.arguments.checks import compute_dtype
+from fastcnn.acceleration.rules import lookups, views
+from fastcnn.acceleration.rules.convolutions import convolution
+from fastcnn.arguments.activations import activated, check_activation, is_relu
+from fastcnn.arguments.checks import compute_dtype, text_lengths
 from fastcnn.backends.interface import Tabulated
 from fastcnn.backends.records import Network
+from fastcnn.modules.layers import find_obstacle
 
 _TABLE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _MOST_TABLES = 32  # a model that makes new filters in every call must not collect them
@@ -106,6 +111,25 @@ class _Entry:
     spent: int  # of the budget
 
 
+def _branches(ids: Tensor, embeddings: list[Any], convs: list[Any]) -> list[Branch]:
+    """The layers that `fused_features` takes, in the terms of the rules."""
+    text, *others = (
+        lookups.embedding(F.embedding, ids, layer.weight, layer.padding_idx) for layer in embeddings
+    )
+    text = lookups.add_texts(torch.add, text, *others) if others else text
+    branches: list[Branch] = []
+    for conv in convs:
+        is_flat = isinstance(conv, nn.Conv1d)
+        x = (
+            views.view(torch.transpose, text, 1, 2)
+            if is_flat
+            else views.view(torch.unsqueeze, text, 1)
+        )
+        options = (conv.weight, conv.bias, 1, conv.padding)
+        branches += convolution(F.conv1d if is_flat else F.conv2d, x, *options).branches
+    return branches
+
+
 class Tables(Kernels):
     """Tabulates each group of filters when it is first used."""
 
@@ -125,6 +149,21 @@ class Tables(Kernels):
             return super().features(group)
         features = table(source.ids().long().contiguous(), group.lengths)
         return features.to(compute_dtype(features.device.type, source.text.dtype))
+
+    def of_layers(self, ids: Tensor, embedding: Any, convs: Any, **options: Any) -> Tensor:
+        lengths, static = options["lengths"], options["static_embedding"]
+        if embedding is None or ids.dim() != 2 or find_obstacle([embedding, static], convs):
+            return super().of_layers(ids, embedding, convs, **options)
+        try:
+            branches = _branches(ids, [embedding] if static is None else [embedding, static], convs)
+        except Obstacle:
+            branches = []
+        if not branches:
+            return super().of_layers(ids, embedding, convs, **options)
+        check_activation(activation := options["activation"])
+        if lengths is not None:
+            lengths = text_lengths(lengths, len(ids), ids.device).contiguous()
+        return activated(self.features(Group(branches, lengths, is_relu(activation))), activation)
 
     def before_writing(self, memories: set[int]) -> None:
         for entry in self._entries:

@@ -28,7 +28,7 @@ class Tape:
         """Compute the maxima by the fused op, and then the steps that follow them."""
         by_modes: dict[tuple[Modes, torch.device], dict[Node, Pooled]] = {}
         for step, result in self._maxima:
-            by_modes.setdefault((step.modes, result.device), {})[step.results[0]] = result
+            by_modes.setdefault((step.modes, step.device), {})[step.results[0]] = result
         for (modes, device), wanted in by_modes.items():
             found = modes.run(device, maxima, wanted.values(), self._kernels)
             for node, value in zip(wanted, found, strict=True):

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from fastcnn.arguments.activations import Activation
 from fastcnn.functional import conv_pool_windows
@@ -27,6 +28,13 @@ def fused_features(
     float input [B, L, D]. `lengths` masks the padding, and `static_embedding` is a frozen second
     channel. Layers that the kernels cannot stand in for are called themselves, with a warning.
     """
+    if has_torch_function_unary(ids):  # so that `freeze` can serve it from a table
+        options: Any = {
+            "lengths": lengths,
+            "static_embedding": static_embedding,
+            "activation": activation,
+        }
+        return handle_torch_function(fused_features, (ids,), ids, embedding, list(convs), **options)
     return fused_windows(ids, embedding, static_embedding, convs, lengths, activation)[0]
 
 

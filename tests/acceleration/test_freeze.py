@@ -3,6 +3,7 @@
 import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import fastcnn
+from fastcnn.modules import layers
 from tests.acceleration.harness import SIZES, fused_calls, texts, twins
 from tests.acceleration.lookalikes import Average
 from tests.acceleration.zoo import ZOO, Base, ByName, Tutorial
@@ -96,6 +98,24 @@ class FiltersFromTheText(Base, registry=None):
 def test_filters_that_change_between_calls_are_not_served_from_an_old_table(kind):
     model = kind(SIZES)
     check(model, fastcnn.freeze(model), tolerance=1e-4)
+
+
+class Rewritten(ZOO["SummedTables"], registry=None):
+    def forward(self, ids):
+        options = {"lengths": (ids != 0).sum(1), "static_embedding": self.static}
+        parts = (self.embedding, iter(self.convs))
+        return self.fc(fastcnn.fused_features(ids, *parts, activation="tanh", **options))
+
+
+def test_a_module_that_calls_fused_features():
+    model = Rewritten(SIZES)
+    serving = fastcnn.freeze(model)
+    for _ in range(3):
+        assert check(model, serving) == 0
+    assert serving.tabulated_rows == SIZES.tokens
+    with mock.patch.object(layers, "fused_windows", side_effect=AssertionError):
+        serving(texts())
+    assert_close(serving(short := texts(2, 2)), model(short))
 
 
 def test_a_model_with_nothing_to_fuse_is_served_as_written_with_a_warning():

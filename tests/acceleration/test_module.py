@@ -9,15 +9,18 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from types import MethodType
+from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.testing import CompileCounter
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import fastcnn
+from fastcnn.acceleration.rules import RULES
 from tests.acceleration.harness import (
     SIZES,
     Operators,
@@ -88,6 +91,27 @@ def test_it_follows_new_types_and_new_parameters():
     plain = ByName(SIZES)
     fast.load_state_dict(copy.deepcopy(plain.state_dict()), assign=True)
     assert_fused_and_same(plain, fast, 1e-5)
+
+
+@pytest.mark.parametrize("name", ["Tutorial", "Blocks", "TwoChannels", "Pairs", "Tagger"])
+def test_repeated_calls_skip_the_rules_and_keep_their_own_ids(name):
+    plain, fast = (model.eval() for model in twins(ZOO[name]))
+    batches, found = [plain.inputs(texts()) for _ in range(5)], []
+    for inputs in batches[:2]:
+        fast(*inputs)
+    with mock.patch.dict(RULES, {F.conv1d: None, F.conv2d: None}):
+        for model in (fast, plain):
+            with fused_calls() as groups:
+                loss = sum(model(*inputs).square().sum() for inputs in batches)
+            found.append(torch.autograd.grad(loss, [model.embedding.weight, model.fc.weight]))
+            assert len(groups) == len(batches) * plain.calls * (model is fast)
+    assert_close(*found)
+    for model in (plain, fast):
+        model.embedding.requires_grad_(False)
+    assert_same(plain, fast, batches[0])
+    for model in (plain, fast):
+        model.embedding.requires_grad_(True).padding_idx = 3
+    assert_same(plain, fast, batches[0])
 
 
 def test_a_call_holds_no_tensor_afterwards():

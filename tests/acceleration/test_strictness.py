@@ -105,6 +105,8 @@ EMBEDDINGS = {
     "strided ids": (lambda m, ids: m.embedding(ids.t()[1:]).permute(1, 2, 0), IDS),
 }
 POOLS = {
+    "numpy's names": (lambda m, s: s.max(axis=2, keepdims=True)[0][..., 0], IDS),
+    "tensor for a size": (lambda m, s: s.view(torch.tensor(len(s)), 5, -1).max(2)[0], IDS),
     "saturated": (lambda m, s: (s * 1000).tanh().max(2)[0], IDS),
     "flat": (lambda m, s: F.hardtanh(s, -0.1, 0.1).amax(2), IDS),
     "threshold": (lambda m, s: nn.Threshold(0.2, 1e-6)(s).max(2)[0], IDS),

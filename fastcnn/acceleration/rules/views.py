@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -23,7 +24,11 @@ def _is_basic(index: Any) -> bool:
         return all(map(_is_basic, index))
     if isinstance(index, slice):
         return _is_basic((index.start, index.stop, index.step))
-    return type(index) is int or index is None or index is ...
+    if isinstance(index, Tensor):  # a size such as `lengths.max()`
+        return index.dim() == 0 and index.is_cpu and index.dtype == torch.int64
+    return (
+        (isinstance(index, Integral) and type(index) is not bool) or index is None or index is ...
+    )
 
 
 @lru_cache(maxsize=4096)
