@@ -1,6 +1,7 @@
 """Follows one call of a model, function by function."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from contextlib import nullcontext
 from operator import attrgetter
 from typing import Any
 
@@ -23,7 +24,6 @@ from fastcnn.acceleration.deferred import (
 )
 from fastcnn.acceleration.descriptions import (
     DESCRIPTIONS,
-    Description,
     Obstacle,
     Pooled,
     Positions,
@@ -42,6 +42,7 @@ from fastcnn.acceleration.tape import Tape
 from fastcnn.arguments.checks import is_capturing
 from fastcnn.modules.layers import fused_features
 
+_NOTHING = nullcontext()
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 _description = attrgetter("description")
 
@@ -62,21 +63,21 @@ class Call(TorchFunctionMode):
         self._pool = plan.scripts
         self._scripts: list[Script] = []  # taken from there
         self._script: Script | None = None  # the one that is being repeated or written
+        self._written: set[int] = set()  # by `effects.memory_of`
+        self._tables: dict[Site, Tensor] = {}  # that a fused backward pass would read
         self._context = torch_private.autograd_context()
         self._defers_all = plan.calls == 1 and not torch.is_grad_enabled()
 
     def __torch_function__(self, func: Func, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in effects.QUERIES and Deferred not in types:
-            return func(*args, **kwargs)
+        if func in effects.QUERIES:
+            with torch_private.subclasses_ignored() if Deferred in types else _NOTHING:
+                return func(*args, **kwargs)
         if not self._nodes and func not in STARTS:
             return self._run(func, args, kwargs)
         if not args and "input" in kwargs:
             kwargs = dict(kwargs)
             args = (kwargs.pop("input"),)
-        if func in effects.QUERIES:
-            with torch_private.subclasses_ignored():
-                return func(*args, **kwargs)
         in_sight = torch_private.autograd_context() == self._context
         if in_sight and func is F.embedding:
             args = (self._scripted(*args), args[1])
@@ -96,11 +97,13 @@ class Call(TorchFunctionMode):
         self._fuse()
         kept = [node for node in self._nodes.values() if node.is_open()]
         self._give_up(kept, "the model keeps or returns its output")
+        for site, table in self._tables.items():
+            if self._written and effects.memory_of(table) in self._written:
+                self.findings.obstacles.setdefault(site, "forward changes its table in place")
         # Autograd may keep the stand-in of a lookup that ran as written.
-        for script in (
-            self._scripts if self._plan.proven.isdisjoint(self.findings.obstacles) else ()
-        ):
-            self._pool.put_back(script)
+        if self._plan.proven.isdisjoint(self.findings.obstacles):
+            for script in self._scripts:
+                self._pool.put_back(script)
 
     def release(self, arguments: Iterable[Any], reason: str) -> None:
         """Compute tensors that are about to go where this call cannot follow."""
@@ -195,7 +198,8 @@ class Call(TorchFunctionMode):
         for node in step.nodes:
             requires_grad |= modes.grad and node.requires_grad
             reads = reads + node.reads if reads else node.reads
-        descriptions, results = _each(described), []
+        descriptions = [described] if type(described) in DESCRIPTIONS else described
+        results = []
         if func not in effects.IN_PLACE and not step.kwargs.get("inplace"):
             memory = step.nodes[0].memory if func in effects.VIEWS else Memory()
             results = [Node(modes, memory) for _ in descriptions]
@@ -213,21 +217,25 @@ class Call(TorchFunctionMode):
     def _play(self, line: Line, watched: list[Tensor] | None = None) -> Any:
         """Note a step's results, which are deferred unless they are given."""
         step, described, requires_grad, reads, site = line
-        descriptions = _each(described)
-        first = descriptions[0]
-        if step.results:
-            tensors = watched or [Deferred.like(one, self) for one in descriptions]
-            for index, node in enumerate(step.results):
-                node.describe(tensors[index], descriptions[index], requires_grad, reads)
-                self._nodes[id(tensors[index])] = node
-            found = tensors[0] if first is described else type(described)(tensors)
-        else:
+        first = described
+        if not step.results:
             step.pattern[0].edit(described, requires_grad, reads)
             found = step.pattern[0].tensor()
+        elif len(step.results) == 1:
+            found = watched[0] if watched else Deferred.like(described, self)
+            self._nodes[id(found)] = step.results[0].of(found, described, requires_grad, reads)
+        else:
+            first = described[0]
+            found = type(described)(watched or [Deferred.like(one, self) for one in described])
+            for node, tensor, one in zip(step.results, found, described, strict=True):
+                self._nodes[id(tensor)] = node.of(tensor, one, requires_grad, reads)
         if watched is None:
             self._tape.add(step, first)
-            if site is not None:
+        if site is not None:
+            if watched is None:
                 self.findings.deferred.add(site)
+            if step.func is F.embedding and step.modes.grad:
+                self._tables[site] = step.pattern[1]
         if type(first) is Pooled and first.scores is not None:
             self.findings.pooled |= first.sites
             if not self._plan.urgent.isdisjoint(first.sites):
@@ -253,6 +261,7 @@ class Call(TorchFunctionMode):
 
     def _before_writing(self, tensors: list[Tensor], reason: str) -> None:
         memories = {effects.memory_of(tensor) for tensor in tensors if effects.is_ordinary(tensor)}
+        self._written |= memories
         readers = [
             node
             for node in self._nodes.values()
@@ -307,10 +316,6 @@ class Call(TorchFunctionMode):
         if self._defers_all and all(site.kind == "lookup" for site in self.findings.obstacles):
             self._fuse()  # as later calls will
         self._tape.run_as_written()
-
-
-def _each(described: Any) -> Sequence[Description]:
-    return (described,) if type(described) in DESCRIPTIONS else described
 
 
 def _unlinked(tensor: Any) -> Tensor:

@@ -86,14 +86,15 @@ class Node:
     def __init__(self, modes: Modes, memory: Memory) -> None:
         self.modes, self.memory = modes, memory
 
-    def describe(
+    def of(
         self, tensor: Tensor, description: Description, requires_grad: bool, reads: list[Tensor]
-    ) -> None:
+    ) -> "Node":
         self.tensor = weakref.ref(tensor)  # dead once the model's code cannot reach it
         self.description, self.requires_grad = description, requires_grad
         self.reads = reads  # the ordinary tensors that it is made from
         self.edits = self.memory.edits  # how many the description knows of
         self.value: Any = None
+        return self
 
     def is_open(self) -> bool:
         """Whether the model's code may yet use the tensor, and its description still matters."""

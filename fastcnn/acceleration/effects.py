@@ -1,6 +1,7 @@
 """What a PyTorch function does with its tensors, apart from computing a result."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -44,16 +45,17 @@ def with_stand_in(func: Func, args: Sequence[Any], nodes: list[Node]) -> Sequenc
     return *args[:at], torch.empty((), dtype=dtype, device=device).expand(shape), *args[at + 1 :]
 
 
+@cache
+def _writes_first(name: str) -> bool:
+    name = name.partition(".")[0]  # an operator's ends in its overload
+    return (name.endswith("_") and not name.endswith("__")) or name in _WRITERS
+
+
 def written(func: Func, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     """The tensors that a call may change."""
     if "out" in kwargs:
         return tensors_in([kwargs["out"]])
-    name = getattr(func, "__name__", "").partition(".")[0]  # an operator's ends in its overload
-    if (
-        (name.endswith("_") and not name.endswith("__"))
-        or name in _WRITERS
-        or kwargs.get("inplace")
-    ):
+    if _writes_first(getattr(func, "__name__", "")) or kwargs.get("inplace"):
         return tensors_in(args[:1] or kwargs.values())
     if kwargs.get("max_norm") is not None:  # a lookup, which rescales its table
         return tensors_in(args[1:2])

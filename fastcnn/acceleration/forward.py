@@ -3,6 +3,7 @@
 `torch.save(model)` records this module's classes by name, so they must stay here.
 """
 
+import copy
 import threading
 from collections.abc import Callable, Hashable
 from functools import partial
@@ -110,6 +111,17 @@ class Bound:
     def attach(self) -> None:
         self.__self__.forward = self
         torch_private.on_replication(self.__self__, self.replicate)
+        vars(self.__self__)["__prepare_scriptable__"] = self.unaccelerated
+
+    def unaccelerated(self) -> nn.Module:
+        """The layer as it was written, for `torch.jit.script`, which edits what it is given."""
+        twin = copy.copy(self.__self__)
+        for name, value in list(vars(twin).items()):
+            if value is self or getattr(value, "__self__", None) is self:
+                delattr(twin, name)
+            elif isinstance(value, dict):
+                vars(twin)[name] = copy.copy(value)
+        return twin
 
     def replicate(self) -> nn.Module:
         """DataParallel's replicas must each run on their own parameters."""

@@ -104,9 +104,9 @@ def maxima(wanted: Iterable[Pooled], kernels: Kernels) -> list[Tensor]:
     found: dict[int, Tensor] = {}
     for branches in by_source.values():
         for group in _groups(list(branches.values())):
-            parts = kernels.features(group).split_with_sizes(
-                [one.weight.shape[0] for one in group.branches], 1
-            )
+            features = kernels.features(group)
+            counts = [branch.weight.shape[0] for branch in group.branches]
+            parts = features.split_with_sizes(counts, 1) if len(counts) > 1 else (features,)
             for branch, y in zip(group.branches, parts, strict=True):
                 y = y if branch.signs is None else y * branch.signs.to(y.dtype)
                 for step in branch.steps[group.relu :]:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from fastcnn.acceleration.deferred import Modes, Node, Postponed
 from fastcnn.acceleration.descriptions import Site, Text
+from fastcnn.acceleration.step import TRIVIAL
 
 _MOST_KINDS = 512  # of ids for one plan; each takes about 20 KB, and keeps its last ids
 
@@ -74,10 +75,11 @@ class Script:
         step = line.step
         if func is not step.func or not _matches(args, step.pattern):
             return None
-        if (kwargs or step.kwargs) and not (
-            list(kwargs) == list(step.kwargs)
-            and _matches([*kwargs.values()], [*step.kwargs.values()])
-        ):
+        if kwargs and not TRIVIAL.issuperset(map(type, kwargs.values())):
+            same = _matches([*kwargs.items()], [*step.kwargs.items()])
+        else:
+            same = kwargs == step.kwargs
+        if not same:
             return None
         if (parameters and _traits(parameters) != traits) or Modes.now(step.device) != step.modes:
             return None

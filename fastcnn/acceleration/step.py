@@ -12,7 +12,7 @@ from fastcnn.acceleration.descriptions import Site
 from fastcnn.acceleration.rules.table import Func, functions
 
 STARTS = {F.embedding: "lookup", **dict.fromkeys(functions("conv1d conv2d conv3d"), "convolution")}
-_NUMBERS = frozenset([int, float, bool, str, slice, type(None)])  # and other trivial arguments
+TRIVIAL = frozenset([int, float, bool, str, slice, type(None)])  # types that hold no tensor
 
 
 class Step:
@@ -38,14 +38,14 @@ class Step:
         self.reads: list[Tensor] = []
         self.pattern = self._sorted(args, known)  # with nodes for the described tensors
         count = len(self.nodes)
-        if kwargs and not _NUMBERS.issuperset(map(type, kwargs.values())):
+        if kwargs and not TRIVIAL.issuperset(map(type, kwargs.values())):
             self._sorted(kwargs.values(), known)
         self.takes_keyword_nodes = len(self.nodes) > count
 
     def _sorted(self, items: Iterable[Any], known: dict[int, Node]) -> list[Any]:
         pattern = []
         for item in items:
-            if (kind := type(item)) in _NUMBERS:
+            if (kind := type(item)) in TRIVIAL:
                 pass
             elif isinstance(item, Tensor):
                 node = known.get(id(item))
@@ -53,7 +53,7 @@ class Step:
                     self.nodes.append(item := node)
                 else:
                     self.reads.append(item)
-            elif isinstance(item, (tuple, list)) and not _NUMBERS.issuperset(map(type, item)):
+            elif isinstance(item, (tuple, list)) and not TRIVIAL.issuperset(map(type, item)):
                 inner = self._sorted(item, known)
                 item = inner if kind is list else tuple(inner)
             elif kind is dict:

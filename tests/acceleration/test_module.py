@@ -8,6 +8,7 @@ import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
 from types import MethodType
 from unittest import mock
 
@@ -226,11 +227,13 @@ def test_export_records_the_model_as_written(strict):
     assert_close(program.module()(ids := texts()), plain(ids))
 
 
-@pytest.mark.filterwarnings("ignore:.*jit.trace", "ignore::torch.jit.TracerWarning")
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
 def test_tracers_record_the_model_as_written():
     plain, fast = (model.eval() for model in twins(ZOO["OneSequential"]))
-    for traced in (torch.jit.trace(fast, texts()), torch.fx.symbolic_trace(fast)):
-        assert_close(traced(ids := texts()), plain(ids))
+    tracers = (partial(torch.jit.trace, example_inputs=texts()), torch.fx.symbolic_trace)
+    for tracer in (*tracers, torch.jit.script):
+        assert_close(tracer(fast)(ids := texts()), plain(ids))
+    assert_fused_and_same(plain, fast)
 
 
 def test_the_reference_backend_turns_it_off():

@@ -141,6 +141,15 @@ def test_between_convolution_and_head(name):
     assert fusions(variant(pool=pool)) == expected
 
 
+def test_a_table_that_changes_after_the_max_and_before_the_backward_pass():
+    def forward(self, ids):
+        logits = Base.forward(self, ids)
+        self.embedding.weight.data.mul_(0.5)
+        return logits
+
+    assert fusions(variant(forward=forward)) == FLOATS
+
+
 def test_a_lookup_with_a_second_use():
     assert fusions(variant(forward=also_average)) == FLOATS
 
