@@ -1,7 +1,8 @@
-"""Test accuracy of `fastcnn train`: python -m bench.accuracy [SET ...] [--preset kim]
+"""Test accuracy of `fastcnn train`: python -m bench.accuracy [SET[:ROWS] ...] [--preset kim]
 
-FASTCNN_DATA names the folder of data sets. Each run is the command itself, in a new process.
-A set without a test file is cross-validated. Each model is then compressed, and tested again.
+FASTCNN_DATA names the folder of data sets. Each run is the command itself, in a new process. With
+ROWS, each run draws that many training rows. A set without a test file is cross-validated. A model
+of a whole file is then compressed, and tested again.
 """
 
 import argparse
@@ -15,13 +16,15 @@ import tempfile
 from pathlib import Path
 
 from bench import results
+from bench.baselines import BASELINES
 from bench.workloads import DATA
 from fastcnn.datafiles.dataset import read_training_file
 from fastcnn.datafiles.folders import find_files
 from fastcnn.datafiles.layout import ReadOptions
 
-DEFAULT_SETS = ["thucnews_titles", "cnews", "ag_news", "dbpedia_sample", "trec", "sst2"]
-LATIN_1 = {"mr", "subj", "trec"}
+WHOLE = ["thucnews_titles", "cnews", "ag_news", "dbpedia_sample", "trec", "sst2"]
+SMALL = [f"{name}:{rows}" for name in ("thucnews_titles", "ag_news") for rows in (300, 1000, 3000)]
+LATIN_1 = {"mr", "subj", "trec", "cr", "mpqa"}
 FOLDS = 10
 FILE = results.FOLDER / "accuracy.json"
 
@@ -34,62 +37,87 @@ def fastcnn(*arguments):
     return done.stdout
 
 
-def splits(name, runs, folder):
-    """For each run, the options that name its training data, and its test file."""
+def splits(case, runs):
+    """For each run, its rows by role."""
+    name, _, count = case.partition(":")
     files = find_files(DATA / name)
-    encoding = "latin-1" if name in LATIN_1 else "utf-8"
     if name == "ag_news":
         files["train"] = DATA / name / "train_large.csv"
-    if "test" in files:
-        dev = ["--dev", files["dev"]] if "dev" in files else []
-        yield from [([files["train"], *dev, "--encoding", encoding], files["test"])] * (runs or 3)
-        return
-    rows, _ = read_training_file(files["train"], ReadOptions(encoding))
-    random.Random(0).shuffle(rows)
-    lines = [json.dumps({"text": row.text, "label": row.label}) + "\n" for row in rows]
-    train, test = folder / "train.jsonl", folder / "test.jsonl"
-    for fold in range(runs or FOLDS):
-        train.write_text("".join(line for n, line in enumerate(lines) if n % FOLDS != fold))
-        test.write_text("".join(lines[fold::FOLDS]))
-        yield [train], test
+    reading = ReadOptions("latin-1" if name in LATIN_1 else "utf-8")
+    given = {role: read_training_file(path, reading)[0] for role, path in files.items()}
+    if "test" not in given:
+        random.Random(0).shuffle(given["train"])
+    for run in range(runs or (3 if "test" in given else FOLDS)):
+        split = given
+        if "test" not in given:
+            train = [row for n, row in enumerate(given["train"]) if n % FOLDS != run]
+            split = {"train": train, "test": given["train"][run::FOLDS]}
+        if count:
+            train = random.Random(run).sample(split["train"], int(count))
+            split = {"train": train, "test": split["test"]}
+        yield split
 
 
-def measure(name, runs, options):
-    found = {"test": [], "cpu_seconds": [], "compressed": []}
-    with tempfile.TemporaryDirectory() as folder:
-        model, small = Path(folder, "model"), Path(folder, "small")
-        for seed, (data, test) in enumerate(splits(name, runs, Path(folder))):
-            before = resource.getrusage(resource.RUSAGE_CHILDREN)
-            out = ["--test", test, "--out", model, "--overwrite", "--quiet"]
-            report = fastcnn("train", *data, *out, "--seed", seed, *options)
-            after = resource.getrusage(resource.RUSAGE_CHILDREN)
-            found["cpu_seconds"].append(round(sum(after[:2]) - sum(before[:2]), 1))
-            found["test"].append(report.splitlines()[0].removeprefix("Test: "))
-            out = ["--data", test, "--out", small, "--overwrite", "--json"]
-            found["compressed"].append(json.loads(fastcnn("compress", model, *out)))
-    accuracies = [float(line.split()[1].rstrip("%,")) for line in found["test"]]
-    compressed = [100 * figures["accuracy_after"] for figures in found["compressed"]]
-    return {
-        "mean_accuracy": round(statistics.fmean(accuracies), 2),
-        "mean_compressed_accuracy": round(statistics.fmean(compressed), 2),
-        **found,
-    }
+def mean(values):
+    return round(statistics.fmean(values), 2)
+
+
+def cpu_seconds():
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+
+def measure(case, runs, options):
+    found = {"accuracy": [], "confidence": [], "cpu_seconds": [], "compressed": []}
+    for seed, split in enumerate(splits(case, runs)):
+        with tempfile.TemporaryDirectory() as folder:
+            model, small = Path(folder, "model"), Path(folder, "small")
+            files = {role: Path(folder, f"{role}.jsonl") for role in split}
+            for role, rows in split.items():
+                records = ({"text": row.text, "label": row.label} for row in rows)
+                files[role].write_text("".join(f"{json.dumps(one)}\n" for one in records))
+            data = [files["train"], *(["--dev", files["dev"]] if "dev" in files else [])]
+            before = cpu_seconds()
+            fastcnn("train", *data, "--out", model, "--quiet", "--seed", seed, *options)
+            found["cpu_seconds"].append(round(cpu_seconds() - before, 1))
+            report = json.loads(fastcnn("evaluate", model, files["test"], "--json"))
+            for name in ("accuracy", "confidence"):
+                found[name].append(round(100 * report[name], 2))
+            if ":" not in case:
+                out = ["--data", files["test"], "--out", small, "--json"]
+                found["compressed"].append(json.loads(fastcnn("compress", model, *out)))
+    sizes = {f"{role}_rows": len(rows) for role, rows in split.items()}
+    return {"mean_accuracy": mean(found["accuracy"]), **sizes, **found}
+
+
+def measure_baselines(case, runs):
+    """They draw no random numbers of note, so runs on the same rows count once."""
+    distinct = {id(split): split for split in list(splits(case, runs))}.values()
+    found = {}
+    for name, baseline in BASELINES.items():
+        by_run = [baseline(split["train"], split["test"]) for split in distinct]
+        found[name] = max(map(mean, zip(*by_run, strict=True)))
+    return found
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to train.")
-    parser.add_argument("sets", nargs="*", default=DEFAULT_SETS)
+    parser.add_argument("cases", nargs="*", default=[*SMALL, *WHOLE])
     parser.add_argument("--runs", type=int, help="default: 3 seeds, or all 10 folds")
+    parser.add_argument("--baselines", action="store_true", help="run those in place of fastcnn")
     parser.add_argument("--results", type=Path, default=FILE)
     arguments, options = parser.parse_known_args()
     if DATA is None:
         parser.error("set FASTCNN_DATA to the folder of data sets")
-    for name in arguments.sets:
-        row = measure(name, arguments.runs, options)
-        key = " ".join([name, *options])
+    machine = results.machine()
+    for case in arguments.cases:
+        if arguments.baselines:
+            row = measure_baselines(case, arguments.runs)
+        else:
+            row = {**measure(case, arguments.runs, options), "machine": machine}
+        key = " ".join([case, *options])
         print(key, row, flush=True)
         rows = json.loads(arguments.results.read_text()) if arguments.results.exists() else {}
-        rows[key] = {**row, "machine": results.machine()}
+        rows[key] = rows.get(key, {}) | row
         arguments.results.write_text(json.dumps(rows, indent=1) + "\n")
 
 

@@ -4,6 +4,7 @@ import math
 import numbers
 import sys
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 from fastcnn.datafiles.lines import StrPath
 from fastcnn.packages import require
 from fastcnn.runtime import storage
-from fastcnn.runtime.labels import INDICATOR, SETS, Label, Ranking, as_list
+from fastcnn.runtime.labels import INDICATOR, SINGLE, Label, Ranking, as_list, check_threshold
 from fastcnn.runtime.model import MEMORY_BUDGET, Model
 from fastcnn.text.segmenters import Cut
 from fastcnn.training.recipe import SETTINGS, Choices, check_names
@@ -79,6 +80,7 @@ class Classifier:
             tensorboard: a folder for TensorBoard's logs.
             distributed: share the work with the other processes that torchrun started.
         """
+        require("scipy", "training")
         from fastcnn.training.fit import fit
         from fastcnn.training.machine import Machine
         from fastcnn.training.reporter import Reporter
@@ -93,15 +95,20 @@ class Classifier:
         )
         return self
 
-    def predict(self, texts: Iterable[str]) -> Any:
-        """An array of labels; with several labels to a text, the form that `fit` was given."""
+    def predict(self, texts: Iterable[str], threshold: float | None = None) -> Any:
+        """An array of labels; with several labels to a text, the form that `fit` was given.
+
+        No label is given with a probability below `threshold`. A lone label is then None.
+        """
         labels = self.fitted.labels
+        check_threshold(threshold)
         batches = self._logits(texts)
-        if labels.form == SETS:
-            return [row for logits in batches for row in labels.decide(logits)]
         if labels.form == INDICATOR:
-            return _joined([labels.chosen(logits) for logits in batches]).astype(int)
-        return labels.array[_joined([logits.argmax(1) for logits in batches])]
+            return _joined([labels.chosen(logits, threshold) for logits in batches]).astype(int)
+        if labels.form == SINGLE and threshold is None:
+            return labels.array[_joined([labels.best(logits) for logits in batches])]
+        rows = [row for logits in batches for row in labels.decide(logits, threshold)]
+        return rows if labels.is_multi else np.array([r[0] if r else None for r in rows], object)
 
     def predict_logits(self, texts: Iterable[str]) -> NDArray[np.float32]:
         """[texts, classes], in the order of `classes_`."""
@@ -111,15 +118,18 @@ class Classifier:
         """[texts, classes], in the order of `classes_`."""
         return self.fitted.labels.probabilities(self.predict_logits(texts))
 
-    def predict_top(self, texts: Iterable[str], k: int | None = None) -> list[Ranking]:
+    def predict_top(
+        self, texts: Iterable[str], k: int | None = None, threshold: float | None = None
+    ) -> list[Ranking]:
         """For each text, its `k` likeliest labels and their probabilities, to six decimals.
 
-        Without `k`, the labels are those that `predict` gives.
+        Without `k`, the labels are those that `predict` gives. None is below `threshold`.
         """
         if k is not None and k < 1:
             raise ValueError(f"k must be at least 1, not {k}")
-        labels = self.fitted.labels
-        return [row for logits in self._logits(texts) for row in labels.ranked(logits, k)]
+        check_threshold(threshold)
+        rank = self.fitted.labels.ranked
+        return [row for logits in self._logits(texts) for row in rank(logits, k, threshold)]
 
     def explain(self, texts: Iterable[str], label: Label | None = None) -> list["Explanation"]:
         """The phrases behind each text's likeliest label, or behind `label`."""
@@ -138,7 +148,9 @@ class Classifier:
         examples, _, _ = read_examples(texts, labels, known)
         total = report or Report(known)
         batches = self.fitted.logits(examples.texts, self.workers, total.add_cut_texts)
-        total.add(examples.labels, (row for logits in batches for row in known.decide(logits)))
+        truths = iter(examples.labels)
+        for logits in batches:
+            total.add_scored(list(islice(truths, len(logits))), logits)
         if report is None:  # a further batch may well hold only new labels
             total.check_labels()
         return total

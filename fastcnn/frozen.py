@@ -18,6 +18,7 @@ from fastcnn.arguments.padding import flat_sides
 from fastcnn.backends.interface import Tabulated
 from fastcnn.backends.records import Network
 from fastcnn.modules.layers import call_obstacle, find_obstacle, warn_unfused
+from fastcnn.modules.linear_term import TextCNNWithLinearTerm
 from fastcnn.modules.textcnn import TextCNN
 from fastcnn.reference.textcnn import Inputs, conv_padding, split_inputs
 from fastcnn.torch_private import has_hooks
@@ -30,7 +31,7 @@ def freeze(
     memory_budget: int = 512 << 20,
     table_dtype: torch.dtype = torch.float32,
     token_counts: Tensor | None = None,
-) -> "FrozenTable | FrozenModule | FrozenCopy":
+) -> "FrozenTable | FrozenWithTerm | FrozenModule | FrozenCopy":
     """Snapshot fastcnn's models, or any that `accelerate` takes, as they compute in `eval()` mode.
 
     The result is called like the model, from any number of threads, and later changes to the
@@ -52,6 +53,9 @@ def freeze(
             raise ValueError(
                 f"{replaced[0]} is replaced on the instance; override it in a subclass"
             )
+    if type(model) is TextCNNWithLinearTerm and not has_hooks(model):
+        filters = freeze(model.filters_only(), memory_budget, table_dtype, token_counts)
+        return FrozenWithTerm(filters, _inference_copy(model.linear))
     counts = None if token_counts is None else torch.as_tensor(token_counts).clone()
     options = TableOptions(memory_budget, table_dtype, counts)
     if not is_ours:
@@ -119,6 +123,25 @@ class FrozenTable:
         if self._head is not None:
             logits = self._head(logits)
         return logits if logits.dtype == self.dtype else logits.to(self.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class FrozenWithTerm:
+    """Frozen filters, and a copy of the linear term beside them."""
+
+    _filters: Any
+    _linear: nn.Module
+
+    @property
+    def tabulated_rows(self) -> int:
+        return self._filters.tabulated_rows
+
+    @property
+    def nbytes(self) -> int:
+        return self._filters.nbytes + sum(weight.nbytes for weight in self._linear.parameters())
+
+    def __call__(self, inputs: Inputs) -> Tensor:
+        return self._linear(inputs, self._filters(inputs))
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,14 +15,15 @@ class BoundPredictor {
   BoundPredictor(const py::object& lexicon, const py::object& pairs, py::object compose,
                  int64_t max_length, const py::object& table, const py::list& layers,
                  const py::object& class_weight, const py::object& class_bias,
-                 int64_t memory_budget)
+                 const py::object& linear_weight, const py::object& prior, int64_t memory_budget)
       : borrowed_{lexicon, pairs},
         lexicon_(lexicon.cast<DescribedLexicon&>()),
         compose_(std::move(compose)),
         predictor_(best_level(),
                    {&lexicon_, pairs.cast<const PairTable*>(), max_length, size(table, 0),
                     size(table, 1), size(class_bias, 0), vectors(table), filters(layers),
-                    borrow<float>(class_weight), borrow<float>(class_bias)},
+                    borrow<float>(class_weight), borrow<float>(class_bias),
+                    linear_term(linear_weight, prior)},
                    memory_budget) {}
 
   // The logits, and how many texts were cut.
@@ -97,6 +98,11 @@ class BoundPredictor {
                            size(table, 1)};
   }
 
+  LinearTerm linear_term(const py::object& weight, const py::object& prior) {
+    if (weight.is_none()) return {};
+    return {borrow<float>(weight), borrow<float>(prior), size(prior, 0)};
+  }
+
   std::vector<Filters<float>> filters(const py::list& layers) {
     std::vector<Filters<float>> result;
     for (const py::handle layer : layers) {
@@ -125,9 +131,11 @@ PYBIND11_MODULE(_runtime, module) {
       .def(py::init(&make_pair_table))
       .def("merge", &merge_pairs);
   py::class_<BoundPredictor>(module, "Predictor")
-      .def(py::init<object, object, object, int64_t, object, py::list, object, object, int64_t>(),
+      .def(py::init<object, object, object, int64_t, object, py::list, object, object, object,
+                    object, int64_t>(),
            arg("lexicon"), arg("pairs"), arg("compose"), arg("max_length"), arg("table"),
-           arg("layers"), arg("class_weight"), arg("class_bias"), arg("memory_budget"))
+           arg("layers"), arg("class_weight"), arg("class_bias"), arg("linear_weight"),
+           arg("prior"), arg("memory_budget"))
       .def("logits", &BoundPredictor::logits)
       .def("winning_windows", &BoundPredictor::winning_windows)
       .def_property_readonly("tabulated_rows", &BoundPredictor::tabulated_rows);

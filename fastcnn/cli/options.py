@@ -10,6 +10,7 @@ from typing import Any
 from fastcnn.classifier import Classifier, load
 from fastcnn.datafiles.layout import FORMATS, ReadOptions
 from fastcnn.datafiles.lines import STDIN
+from fastcnn.runtime.labels import check_threshold
 
 _DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 
@@ -18,6 +19,14 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number from 1, not {text!r}")
     return int(text)
+
+
+def probability(text: str) -> float:
+    try:
+        check_threshold(value := float(text))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected a number from 0 to 1, not {text!r}") from None
+    return value
 
 
 def _delimiter(text: str) -> str:

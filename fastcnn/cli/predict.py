@@ -22,6 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--top-k", type=options.positive, metavar="K", help="the K likeliest labels"
     )
+    what = "give no label whose probability is below P"
+    parser.add_argument("--threshold", type=options.probability, metavar="P", help=what)
     parser.add_argument(
         "--output-format", choices=["csv", "jsonl"], default="csv", help="(default: csv)"
     )
@@ -106,7 +108,10 @@ def run(arguments: argparse.Namespace) -> None:
     if is_csv:
         sys.stdout.write(_csv_text([_cells(names)]))
     for batch in batches:
-        rankings = classifier.predict_top(batch.texts, top_k)
+        rankings = classifier.predict_top(batch.texts, top_k, arguments.threshold)
+        if arguments.threshold is not None and (is_single or (is_csv and not is_set)):
+            blanks: list[Any] = [None] * (top_k or 1)  # each rank has its cell, even if empty
+            rankings = [(found + blanks, shares + blanks) for found, shares in rankings]
         labels, scores = (list(map(itemgetter(part), rankings)) for part in (0, 1))
         sys.stdout.write((csv_lines if is_csv else json_lines)(batch, labels, scores))
         sys.stdout.flush()

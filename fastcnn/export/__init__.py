@@ -23,6 +23,7 @@ def vocabulary_file(model: Model) -> bytes:
         "labels": model.labels.classes,
         "multi_label": model.labels.is_multi,
         "may_be_empty": model.labels.may_be_empty,
+        "cutoffs": model.labels.cutoffs or [0.0] * len(model.labels.classes),
         "max_length": model.max_length,
         "pad_id": PAD,
         "tests": worked_examples(model),

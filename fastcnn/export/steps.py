@@ -93,9 +93,10 @@ _RUN = (
     "Pad the texts' ids on the right with `pad_id` to one length, of at least 1, and give them to "
     "model.onnx as its input ids: int64 [texts, length]. Its outputs, logits and probabilities, "
     "are float32 [texts, labels], in the order of `labels`.",
-    "If `multi_label` is false, a text's label is the one with the highest logit. If it is true, "
-    "its labels are those with a logit above 0; if there is none and `may_be_empty` is false, it "
-    "has the one with the highest logit.",
+    "A label's margin is its logit minus its entry of `cutoffs`. If `multi_label` is false, a "
+    "text's label is the one with the highest margin. If it is true, its labels are those with a "
+    "margin above 0; if there is none and `may_be_empty` is false, it has the one with the highest "
+    "margin.",
     "Check your code on `tests`. Each text must give exactly its ids, and its logits and "
     "probabilities to about 1e-4. The other keys of a test show stages on the way.",
 )

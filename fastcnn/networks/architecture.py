@@ -6,6 +6,7 @@ Architecture = dict[str, Any]
 
 TEXTCNN = "textcnn"
 TABLE = "embedding.weight"  # the name of a TextCNN's token vectors among its weights
+LINEAR, PRIOR = "linear.weight", "linear.prior"  # of a TextCNN that has a linear term
 CHARACTER_FAMILIES: dict[str, dict[str, Any]] = {
     "lrn-charfcn": {},
     "lrn-charfcn-large": {"large": True},

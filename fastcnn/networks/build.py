@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fastcnn.modules.charfcn import LRNCharFCN
+from fastcnn.modules.linear_term import TextCNNWithLinearTerm
 from fastcnn.modules.textcnn import TextCNN
 from fastcnn.networks.architecture import CHARACTER_FAMILIES, TABLE, TEXTCNN, Architecture
 
@@ -17,7 +18,8 @@ def build_network(architecture: Architecture, arrays: Mapping[str, Any] | None =
     """The network that `architecture` describes: newly initialised, or with copies of `arrays`."""
     options = dict(architecture)
     family = options.pop("family")
-    kind = TextCNN if family == TEXTCNN else LRNCharFCN
+    textcnn = TextCNNWithLinearTerm if options.pop("linear", False) else TextCNN
+    kind = textcnn if family == TEXTCNN else LRNCharFCN
     options |= CHARACTER_FAMILIES.get(family, {})
     if arrays is None:
         return kind(**options)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fastcnn.frozen import freeze
+from fastcnn.modules.linear_term import TextCNNWithLinearTerm
 from fastcnn.networks.architecture import Architecture
 from fastcnn.networks.build import as_arrays, build_network
 from fastcnn.networks.device import choose_device
@@ -50,8 +51,12 @@ class ModuleScorer:
 
     def winning_windows(self, ids: NDArray[np.int32]) -> tuple[Any, Any, Any]:
         with self._evaluating() as network:
-            features, starts = network.winning_windows(torch.from_numpy(ids).to(self._device))
-            logits, features = network.fc(features).float(), features.float()
+            inputs = torch.from_numpy(ids).to(self._device)
+            features, starts = network.winning_windows(inputs)
+            logits = network.fc(features)
+            if isinstance(network, TextCNNWithLinearTerm):
+                logits = network.linear(inputs, logits)
+            logits, features = logits.float(), features.float()
         return logits.numpy(force=True), features.numpy(force=True), starts.numpy(force=True)
 
     def _table(self) -> Callable[[Tensor], Tensor]:

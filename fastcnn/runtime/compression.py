@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fastcnn.networks.architecture import TABLE
+from fastcnn.networks.architecture import LINEAR, TABLE
 from fastcnn.runtime.compressed_table import CompressedTable
 from fastcnn.runtime.metrics import Report
 from fastcnn.runtime.model import Model
@@ -23,6 +23,7 @@ DEFAULT_BYTES = 3_000_000
 # to keep them.
 _SAFE_BITS_PER_WEIGHT = 2
 _SAFE_BYTES_PER_VECTOR = 32
+_SAFE_SHARE_BESIDE_LINEAR = 0.625  # of those; a linear term makes up for the filters' errors
 _HEADER_SLACK = 256  # the file's header spells out sizes, so it grows a little with the codes
 
 
@@ -35,7 +36,7 @@ def _check_room(megabytes: float | None, least: int) -> None:
 
 
 def compress(model: Model, megabytes: float | None = None) -> Model:
-    """Filters and classifier get a byte for each weight, and the table the room that is left."""
+    """Other arrays get a byte for each weight, and the table the room that is left."""
     is_size = isinstance(megabytes, numbers.Real) and 0 < megabytes < math.inf
     if megabytes is not None and not is_size:
         raise ValueError(f"megabytes must be a number above 0, not {megabytes!r}")
@@ -60,6 +61,8 @@ def compress(model: Model, megabytes: float | None = None) -> Model:
     others = saved_size(with_table(coder.table(0))) + _HEADER_SLACK
     rows, dim = table.shape
     safe = rows * min(max(dim * _SAFE_BITS_PER_WEIGHT // 8, _SAFE_BYTES_PER_VECTOR), dim)
+    if LINEAR in arrays:
+        safe = int(safe * _SAFE_SHARE_BESIDE_LINEAR)
     room = max(wanted - others, safe) if megabytes is None else wanted - others
     _check_room(megabytes, others + rows)
     if room < safe / 4:

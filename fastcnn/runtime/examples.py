@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from fastcnn.runtime.labels import Label, Labels, as_list, label_rows
 
 
@@ -11,9 +14,11 @@ from fastcnn.runtime.labels import Label, Labels, as_list, label_rows
 class Examples:
     texts: list[str]
     labels: list[list[Label]]
+    weights: NDArray[np.float32] | None = None  # in training; by default all are 1
 
     def take(self, rows: Sequence[int]) -> "Examples":
-        return Examples([self.texts[row] for row in rows], [self.labels[row] for row in rows])
+        texts, labels = [self.texts[row] for row in rows], [self.labels[row] for row in rows]
+        return Examples(texts, labels, None if self.weights is None else self.weights[list(rows)])
 
 
 def read_examples(

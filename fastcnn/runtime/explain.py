@@ -1,16 +1,20 @@
 """The phrases behind a prediction.
 
 A logit is the bias plus one term for each filter, and each filter's term comes from one window of
-the text. Grouping the terms by window therefore accounts for the whole logit, exactly.
+the text. A linear term adds one more for each position. Grouping the terms by window therefore
+accounts for the whole logit, exactly.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fastcnn.networks.architecture import LINEAR, PRIOR
 from fastcnn.runtime.labels import Label
+from fastcnn.runtime.linear_term import has_known_token, length_scales
 from fastcnn.runtime.model import Model, texts_per_batch
 from fastcnn.runtime.scorer import layers_of
 from fastcnn.text.tokenizer import Span
@@ -57,20 +61,27 @@ def explain(model: Model, texts: Sequence[str], label: Label | None = None) -> l
     step = min(_TEXTS_PER_BATCH, texts_per_batch(len(model.labels.classes)))
     for rows, ids in encoded.batches(model.max_length, model.margin, step):
         logits, features, starts = model.predictor.winning_windows(ids)
-        probabilities = model.labels.probabilities(logits)
+        probabilities, best = model.labels.probabilities(logits), model.labels.best(logits)
         firsts = starts - paddings  # which is negative for a window that overhangs the text
         for row, text in enumerate(texts[rows]):
-            index = int(logits[row].argmax()) if label is None else model.labels.index[label]
+            index = int(best[row]) if label is None else model.labels.index[label]
             spans = vocabulary.tokenizer.spans(text, model.max_length)
-            is_pair = ids[row, : len(spans)] >= len(vocabulary.tokens)
+            own_ids, bias = ids[row, : len(spans)], weights["fc.bias"][index]
             terms = features[row].astype(np.float64) * weights["fc.weight"][index]
+            windows: tuple[NDArray[Any], ...] = firsts[row], widths, terms
+            if LINEAR in weights and not has_known_token(own_ids):
+                bias, terms[:] = weights[PRIOR][index], 0
+            elif LINEAR in weights:
+                linear = weights[LINEAR][own_ids, index] * length_scales(len(spans))
+                positions = np.arange(len(spans)), np.ones(len(spans), int), linear
+                windows = tuple(map(np.concatenate, zip(windows, positions, strict=True)))
             explanations.append(
                 Explanation(
                     model.labels.classes[index],
                     float(probabilities[row, index]),
                     float(logits[row, index]),
-                    float(weights["fc.bias"][index]),
-                    _phrases(text, spans, is_pair, firsts[row], widths, terms),
+                    float(bias),
+                    _phrases(text, spans, own_ids >= len(vocabulary.tokens), *windows),
                 )
             )
     return explanations
@@ -84,7 +95,7 @@ def _phrases(
     widths: NDArray[np.integer],
     terms: NDArray[np.float64],
 ) -> list[Phrase]:
-    """Sums the filters' `terms` by the characters under their windows. Largest first."""
+    """Sums the `terms` by the characters under their windows. Largest first."""
     used, outside = terms.nonzero(), len(spans)
     firsts, lasts = np.maximum(firsts[used], 0), np.minimum((firsts + widths)[used], outside) - 1
     is_padding = firsts > lasts

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from fastcnn.text.composition import compose
 from fastcnn.text.ragged import Ragged
 
 Label = str | int | float | bool
+Mask = NDArray[np.bool_]
 Ranking = tuple[list[Label], list[float]]  # labels and their probabilities, likeliest first
 
 SINGLE = "single"  # one label for each text
@@ -101,6 +103,7 @@ class Labels:
     classes: list[Label]
     form: str = SINGLE
     may_be_empty: bool = False  # some training text had no label
+    cutoffs: list[float] | None = None  # are taken off the logits before labels are chosen
 
     @classmethod
     def of(cls, rows: Sequence[list[Label]], form: str, columns: list[Label]) -> "Labels":
@@ -155,31 +158,59 @@ class Labels:
         shares /= shares.sum(1, keepdims=True)
         return shares
 
-    def chosen(self, logits: NDArray[np.float32]) -> NDArray[np.bool_]:
-        """For several labels: those over 0.5, or the likeliest if a text always has one."""
-        chosen = logits > 0
+    def _margins(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
+        return logits if self.cutoffs is None else logits - np.array(self.cutoffs, np.float32)
+
+    def best(self, logits: NDArray[np.float32]) -> NDArray[np.intp]:
+        """Each text's class number: the likeliest, unless cut-offs favour another."""
+        return self._margins(logits).argmax(1)
+
+    def chosen(self, logits: NDArray[np.float32], threshold: float | None = None) -> Mask:
+        """The labels that each text gets.
+
+        Of several, they are those over their cut-offs, or the best if a text always has one. A
+        `threshold` takes the place of those rules. A lone label must reach it too.
+        """
+        if self.is_multi and threshold is not None:
+            return self.probabilities(logits) >= threshold
+        chosen = self._margins(logits) > 0 if self.is_multi else np.zeros(logits.shape, bool)
         if not self.may_be_empty:
-            chosen[np.arange(len(logits)), logits.argmax(1)] = True
-        return chosen
+            chosen[np.arange(len(logits)), self.best(logits)] = True
+        return chosen if threshold is None else chosen & (self.probabilities(logits) >= threshold)
 
-    def decide(self, logits: NDArray[np.float32]) -> list[list[Label]]:
+    def decide(
+        self, logits: NDArray[np.float32], threshold: float | None = None
+    ) -> list[list[Label]]:
         """Each text's predicted labels, as a list even where there is one."""
-        if not self.is_multi:
-            return self.array[logits.argmax(1)[:, None]].tolist()
-        return [self.array[row].tolist() for row in self.chosen(logits)]
+        if not self.is_multi and threshold is None:
+            return self.array[self.best(logits)[:, None]].tolist()
+        return [self.array[row].tolist() for row in self.chosen(logits, threshold)]
 
-    def ranked(self, logits: NDArray[np.float32], count: int | None) -> list[Ranking]:
+    def ranked(
+        self, logits: NDArray[np.float32], count: int | None, threshold: float | None = None
+    ) -> list[Ranking]:
         """Each text's `count` likeliest labels, or else those that `decide` gives."""
-        is_fixed = count is not None or not self.is_multi
-        counts = None if is_fixed else self.chosen(logits).sum(1)
-        most = min(count or 1, len(self.classes)) if counts is None else counts.max(initial=1)
-        order = _largest(logits, most)
-        labels = self.array[order].tolist()
-        shares = self.probabilities(logits)[np.arange(len(logits))[:, None], order]
-        pairs = zip(labels, shares.astype(float).round(6).tolist(), strict=True)
+        probabilities, rows, counts = self.probabilities(logits), np.arange(len(logits)), None
+        if count is not None:
+            order = _largest(logits, min(count, len(self.classes)))
+        elif self.is_multi:
+            chosen = self.chosen(logits, threshold)
+            counts = chosen.sum(1)
+            order = _largest(np.where(chosen, logits, -np.inf), counts.max(initial=1))
+        else:
+            order = self.best(logits)[:, None]
+        shares = probabilities[rows[:, None], order]
+        if counts is None and threshold is not None:
+            counts = (shares >= threshold).sum(1)
+        pairs = zip(self.array[order].tolist(), shares.astype(float).round(6).tolist(), strict=True)
         if counts is None:
             return list(pairs)
         return [(a[:size], b[:size]) for (a, b), size in zip(pairs, counts.tolist(), strict=True)]
+
+
+def check_threshold(threshold: Any) -> None:
+    if threshold is not None and not (isinstance(threshold, Real) and 0 <= float(threshold) <= 1):
+        raise ValueError(f"threshold must be a probability from 0 to 1, not {threshold!r}")
 
 
 def _largest(scores: NDArray[np.float32], count: int) -> NDArray[np.intp]:

@@ -4,11 +4,11 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from fastcnn.networks.architecture import FAMILIES, TABLE, TEXTCNN
+from fastcnn.networks.architecture import FAMILIES, LINEAR, PRIOR, TABLE, TEXTCNN
 from fastcnn.runtime.labels import INDICATOR, SETS, SINGLE, Label
 from fastcnn.runtime.scorer import Arrays
 
-_TEXTCNN_KEYS = {"vocab_size", "embed_dim", "kernel_sizes", "num_filters", "padding"}
+_TEXTCNN_KEYS = {"vocab_size", "embed_dim", "kernel_sizes", "num_filters", "padding", "linear"}
 _CHARACTER_KEYS = {"alphabet_size", "length"}
 _WEIGHTS_PER_CHARACTER = 4096  # at least, in every character network's head
 
@@ -49,6 +49,8 @@ def _textcnn_shapes(network: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
         shapes |= {f"convs.{index}.weight": shape, f"convs.{index}.bias": (count,)}
         _count("padding", pad, 0, width - 1)
     classes = network["num_classes"]
+    if network.get("linear"):
+        shapes |= {LINEAR: (rows, classes), PRIOR: (classes,)}
     return shapes | {"fc.weight": (classes, sum(counts)), "fc.bias": (classes,)}
 
 
@@ -94,6 +96,10 @@ def check_manifest(manifest: Mapping[str, Any]) -> None:
     )
     if len(classes) != network["num_classes"]:
         raise ValueError("its labels do not fit its weights")
+    if (cutoffs := labels.get("cutoffs")) is not None:
+        fits = type(cutoffs) is list and len(cutoffs) == len(classes)
+        are_numbers = fits and all(type(x) in (int, float) and abs(x) < 1e30 for x in cutoffs)
+        _require(are_numbers, "cutoffs", cutoffs, "a number for each class")
     max_length = _count("max_length", manifest["max_length"])
     if network["family"] == TEXTCNN:
         for key in ("tokens", "stop_words", "dictionary"):

@@ -5,10 +5,14 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from fastcnn.runtime.labels import Label, Labels
 
 MAX_PRINTED_MATRIX = 20  # classes
 MAX_MATRIX = 2000
+_THRESHOLDS = (0.3, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
 _CONTROLS = dict.fromkeys([*range(0x20), *range(0x7F, 0xA0)], " ")
 
 
@@ -56,6 +60,9 @@ class Report:
         self._predicted: Counter[Label] = Counter()
         self._correct: Counter[Label] = Counter()
         self._pairs: Counter[tuple[Label, Label]] = Counter()
+        # For each threshold: the texts that get a label, the labels given, and the right ones.
+        self._reaching = np.zeros((3, len(_THRESHOLDS)), np.int64)
+        self._confidence = 0.0  # the sum of the probabilities of the labels given
 
     def add(self, truths: Iterable[list[Label]], predictions: Iterable[list[Label]]) -> None:
         cases = Counter(zip(map(tuple, truths), map(tuple, predictions), strict=True))
@@ -69,6 +76,19 @@ class Report:
             self._correct.update(dict.fromkeys(set(truth) & set(predicted), count))
             if not self._labels.is_multi:
                 self._pairs[truth[0], predicted[0]] += count
+
+    def add_scored(self, truths: list[list[Label]], logits: NDArray[np.float32]) -> None:
+        """`add` what the model decides from these logits, and count its probabilities too."""
+        labels = self._labels
+        self.add(truths, labels.decide(logits))
+        shares, chosen = labels.probabilities(logits), labels.chosen(logits)
+        self._confidence += float(shares[chosen].sum(dtype=np.float64))
+        offered = shares if labels.is_multi else shares * chosen
+        columns = np.array([labels.index.get(label, -1) for row in truths for label in row], int)
+        rows = np.repeat(np.arange(len(truths)), list(map(len, truths)))
+        groups = offered.max(1), offered[offered > 0], offered[rows, columns][columns >= 0]
+        for counts, group in zip(self._reaching, groups, strict=True):
+            counts += [np.count_nonzero(group >= threshold) for threshold in _THRESHOLDS]
 
     def add_cut_texts(self, count: int) -> None:
         self.cut_texts += count
@@ -115,6 +135,24 @@ class Report:
             for name in ("precision", "recall", "f1")
         }
 
+    @property
+    def confidence(self) -> float:
+        """The mean probability of the labels given. If honest, it is near their precision."""
+        return self._confidence / max(self._predicted.total(), 1)
+
+    def by_threshold(self) -> list[dict[str, float]]:
+        """What `predict` does with each `threshold`. Coverage is the share of texts labelled."""
+        return [
+            {
+                "threshold": threshold,
+                "coverage": texts / max(self.rows, 1),
+                **_rates(right, given, self._support.total()),
+            }
+            for threshold, texts, given, right in zip(
+                _THRESHOLDS, *self._reaching.tolist(), strict=True
+            )
+        ]
+
     def confusion_matrix(self) -> list[list[int]] | None:
         """True classes down, predicted across; None with several labels or over 2,000 classes."""
         classes = self.classes
@@ -130,6 +168,8 @@ class Report:
             "macro": self.macro(),
             "micro": self.micro(),
             "classes": self.per_class(),
+            "confidence": self.confidence,
+            "thresholds": self.by_threshold(),
             "unseen_labels": self.unseen,
             "confusion_matrix": self.confusion_matrix(),
         }
@@ -148,6 +188,15 @@ class Report:
             numbered = enumerate(zip(self.classes, matrix, strict=True), 1)
             body = [[f"{number} {label}", *counts] for number, (label, counts) in numbered]
             lines += ["", *_table([["true \\ predicted", *range(1, len(matrix) + 1)], *body])]
+        columns = ("coverage", "precision", "recall")
+        body = [
+            [row["threshold"], *(f"{row[name]:.2%}" for name in columns)]
+            for row in self.by_threshold()
+            if row["coverage"]
+        ]
+        if body:
+            lines += ["", *_table([["threshold", *columns], *body])]
+            lines += [f"The labels given have a mean probability of {self.confidence:.2%}"]
         if self.unseen:
             unseen = ", ".join(map(repr, self.unseen[:20]))
             lines += ["", f"Labels not seen in training, counted as errors: {unseen}"]

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from fastcnn.networks.architecture import TABLE, Architecture
+from fastcnn.networks.architecture import LINEAR, PRIOR, TABLE, Architecture
 from fastcnn.runtime.scorer import Arrays, Floats, Scorer, layers_of
 from fastcnn.text.alphabet import CharEncoder
 from fastcnn.text.composition import compose
@@ -78,6 +78,8 @@ class NativePredictor:
             layers=layers,
             class_weight=arrays["fc.weight"],
             class_bias=arrays["fc.bias"],
+            linear_weight=arrays.get(LINEAR),
+            prior=arrays.get(PRIOR),
             memory_budget=min(memory_budget, 1 << 62),
         )
 

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastcnn.networks.architecture import TABLE, Architecture
+from fastcnn.runtime.linear_term import with_linear_term
 from fastcnn.text.lexicon import Ids
 
 Floats = NDArray[np.float32]
@@ -54,7 +55,7 @@ class NumpyScorer:
         step = _SCORES_AT_ONCE // (ids.shape[1] * weight.shape[1]) + 1
         parts = [self._pool(ids[start : start + step]) for start in range(0, len(ids), step)]
         features, starts = map(np.concatenate, zip(*parts, strict=True))
-        return features @ weight.T + bias, features, starts
+        return with_linear_term(self._arrays, ids, features @ weight.T + bias), features, starts
 
     def _pool(self, ids: Ids) -> tuple[Floats, Ids]:
         """Projects each distinct id once. A window's score is a sum of its ids' projections."""

@@ -24,12 +24,14 @@ class Answers:
         # A user's tokenizer function may not be thread-safe.
         self.threads = 1 if tokenizer == CUSTOM else worker_count(classifier.workers)
         self.are_quick = tokenizer in RULES and model.device in (None, "cpu")
-        self._ranked(["中文 text"], None)  # so that no request waits for dictionaries to load
+        self._ranked(["中文 text"], None, None)  # so that no request waits for dictionaries to load
 
-    def _ranked(self, texts: list[str], count: int | None) -> list[Ranking]:
+    def _ranked(
+        self, texts: list[str], count: int | None, threshold: float | None
+    ) -> list[Ranking]:
         # Requests run side by side, each on one worker: with more, a segmenter would fork.
         batches = self._model.logits(texts, workers=1)
-        return [row for logits in batches for row in self._labels.ranked(logits, count)]
+        return [row for logits in batches for row in self._labels.ranked(logits, count, threshold)]
 
     def about(self) -> Record:
         labels = self._labels
@@ -45,10 +47,11 @@ class Answers:
             raise HTTPException(
                 413, f"texts times top_k is {count:,} labels, over the limit of {MAX_LABELS:,}"
             )
-        ranked = self._ranked(query.texts, query.top_k)
+        ranked = self._ranked(query.texts, query.top_k, query.threshold)
         if query.top_k or self._labels.is_multi:
             return [{"labels": labels, "probabilities": shares} for labels, shares in ranked]
-        return [{"label": label, "probability": share} for (label,), (share,) in ranked]
+        found = ((labels[0], shares[0]) if labels else (None, None) for labels, shares in ranked)
+        return [{"label": label, "probability": share} for label, share in found]
 
     def explain(self, query: Query) -> list[Record]:
         label: Any = query.label

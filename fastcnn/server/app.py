@@ -84,14 +84,14 @@ def create_app(
 
         return endpoint
 
-    def answering(answer: Callable[[Query], list[Record]], option: str) -> Endpoint:
+    def answering(answer: Callable[[Query], list[Record]], *options: str) -> Endpoint:
         def respond(query: Query) -> Response:
             results = answer(query)
             return _json({"results": results} if query.is_list else results[0])
 
         async def endpoint(request: Request) -> Response:
             body = await read_body(request, max_bytes)
-            query = parse_query(body, option, max_texts)
+            query = parse_query(body, options, max_texts)
             if answers.are_quick and len(query.texts) == 1 and len(body) <= _SMALL_BODY:
                 return respond(query)
             return await anyio.to_thread.run_sync(respond, query, limiter=threads)
@@ -104,7 +104,7 @@ def create_app(
 
     about = {**answers.about(), "max_bytes": max_bytes, "max_texts": max_texts}
     routes = [
-        route("POST", "/predict", answering(answers.predict, "top_k")),
+        route("POST", "/predict", answering(answers.predict, "top_k", "threshold")),
         route("POST", "/explain", answering(answers.explain, "label")),
         route("GET", "/model", fixed(lambda: _json(about))),
         route("GET", "/", fixed(_page)),

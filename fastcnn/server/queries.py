@@ -1,6 +1,7 @@
 """Reading a request's body, within limits, and naming what is wrong with it."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,7 @@ class Query:
     texts: list[str]
     is_list: bool  # whether it came as "texts", and so is answered with a list
     top_k: int | None
+    threshold: float | None
     label: Label | None
 
 
@@ -46,15 +48,15 @@ def _wrong(name: str, wanted: str, value: Any) -> HTTPException:
     return HTTPException(400, f"{name} must be {wanted}, not {found}")
 
 
-def parse_query(body: bytearray, option: str, max_texts: int) -> Query:
-    """`option` is the field that the route takes beside the texts."""
+def parse_query(body: bytearray, options: Sequence[str], max_texts: int) -> Query:
+    """`options` are the fields that the route takes beside the texts."""
     try:
         fields = json.loads(body)
     except (ValueError, RecursionError) as error:
         raise HTTPException(400, f"the body is not JSON in UTF-8: {error}") from None
     if not isinstance(fields, dict):
         raise _wrong("the body", 'an object such as {"text": "..."}', fields)
-    known = ["text", "texts", option]
+    known = ["text", "texts", *options]
     for name in fields:
         if name not in known:
             raise HTTPException(400, f"unknown field {name[:40]!r}; use {', '.join(known)}")
@@ -72,6 +74,9 @@ def parse_query(body: bytearray, option: str, max_texts: int) -> Query:
     top_k, label = fields.get("top_k"), fields.get("label")
     if top_k is not None and (type(top_k) is not int or top_k < 1):
         raise _wrong("top_k", "a whole number from 1", top_k)
+    threshold = fields.get("threshold")
+    if threshold is not None and not (type(threshold) in (int, float) and 0 <= threshold <= 1):
+        raise _wrong("threshold", "a number from 0 to 1", threshold)
     if not isinstance(label, Label | None):
         raise _wrong("label", "one of the model's labels", label)
-    return Query(texts, is_list, top_k, label)
+    return Query(texts, is_list, top_k, threshold, label)

@@ -23,6 +23,10 @@ class Ragged:
     def __len__(self) -> int:
         return len(self.lengths)
 
+    def __add__(self, other: "Ragged") -> "Ragged":
+        ids, lengths = np.append(self.ids, other.ids), np.append(self.lengths, other.lengths)
+        return Ragged(ids, lengths, self.cut + other.cut)
+
     @cached_property
     def starts(self) -> NDArray[np.int64]:
         return np.cumsum(self.lengths, dtype=np.int64) - self.lengths

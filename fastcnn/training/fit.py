@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,23 +14,15 @@ from fastcnn.runtime.labels import Labels
 from fastcnn.runtime.model import Model
 from fastcnn.training import textcnn
 from fastcnn.training.checkpoint import Checkpoint
+from fastcnn.training.finishing import manageable, rescaled, with_cutoffs
 from fastcnn.training.learner import Learner
 from fastcnn.training.machine import Machine
 from fastcnn.training.objective import Objective
 from fastcnn.training.recipe import Choices
 from fastcnn.training.reporter import Reporter
-from fastcnn.training.splits import Split, hold_out, read_dev, with_text
+from fastcnn.training.splits import Answers, Split, hold_out, read_dev, with_text
+from fastcnn.training.textcnn.blend import blend
 from fastcnn.training.trainer import Trainer
-
-
-def _family(model: str) -> Any:
-    """The module whose `prepare` makes this model's learner."""
-    if model == TEXTCNN:
-        return textcnn
-    require("torch", "training a character model")
-    from fastcnn.training import characters
-
-    return characters
 
 
 def _fingerprint(learner: Learner, splits: Sequence[Split], machine: Machine) -> str:
@@ -37,7 +30,8 @@ def _fingerprint(learner: Learner, splits: Sequence[Split], machine: Machine) ->
     facts = (recipe.as_record(), recipe.class_weight, learner.architecture, machine.processes)
     digest = hashlib.sha256(repr(facts).encode())
     for split in splits:
-        for array in (split.texts.ids, split.texts.lengths, split.truth.ids, split.truth.lengths):
+        texts, truth, weights = split.texts, split.answers.truth, split.answers.weights
+        for array in (texts.ids, texts.lengths, truth.ids, truth.lengths, weights):
             digest.update(array.data)
     return digest.hexdigest()
 
@@ -67,17 +61,24 @@ def fit(
         f"{'held out ' if dev is None else ''}for dev; device {machine.device}"
     )
 
-    family = _family(choices["model"])
-    learner, ids = family.prepare(choices, train.texts, classes, machine, reporter)
+    learner: Learner
+    if choices["model"] == TEXTCNN:
+        # The linear term ends by learning the rows that were held out, so it needs their tokens.
+        later = held_out.texts if dev is None and choices.may_have_linear_term else []
+        learner, ids = textcnn.prepare(choices, train.texts, later, classes, machine, reporter)
+    else:
+        require("torch", "training a character model")
+        from fastcnn.training import characters
+
+        learner, ids = characters.prepare(choices, train.texts, classes, machine, reporter)
     recipe, dev_ids = learner.recipe, learner.encode(held_out.texts)
     if cut := ids.cut + dev_ids.cut:
         reporter.notice(
             f"{cut:,} of {len(ids) + len(dev_ids):,} texts are longer than max_length "
             f"({recipe.max_length:,}), and their ends are not read"
         )
-    truth = classes.encode(train.labels)
-    splits = Split(ids, truth), Split(dev_ids, classes.encode(held_out.labels))
-    objective = Objective(classes, truth, recipe.label_smoothing, recipe.class_weight)
+    splits = Split(ids, Answers.of(train, classes)), Split(dev_ids, Answers.of(held_out, classes))
+    objective = Objective(classes, splits[0].answers, recipe.label_smoothing, recipe.class_weight)
     if classes.is_multi:
         # Most labels are absent from most texts, which the first steps need not learn.
         learner.network.load_parameters({f"{learner.output_layer}.bias": objective.prior_logits})
@@ -88,6 +89,19 @@ def fit(
     trainer = Trainer(learner, objective, *splits, machine, reporter, saving)
     if resume:
         trainer.resume()
-    weights = trainer.run()
-    parts = (learner.architecture, weights, classes, recipe.as_record(), trainer.progress.history)
+    trainer.run()
+
+    architecture, judges = learner.architecture, manageable(splits[1], len(classes.classes))
+    if recipe.linear_share:
+        options = {"learns_dev": dev is None, "tunes_share": not choices.is_given("linear_share")}
+        blended = blend(learner, splits[0], judges, objective, **options)
+        weights, scored = blended.weights, blended.scored
+        architecture = {**architecture, "linear": True}
+        recipe = replace(recipe, linear_share=blended.linear_share)
+        reporter.say(f"Added a linear term, with a share of {recipe.linear_share:g}")
+    else:
+        weights, scored = rescaled(learner, judges, objective)
+    if recipe.cutoffs == "f1":
+        classes = with_cutoffs(scored, objective, reporter)
+    parts = (architecture, weights, classes, recipe.as_record(), trainer.progress.history)
     return Model(learner.encoder, recipe.max_length, *parts, device=predict_on)

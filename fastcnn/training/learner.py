@@ -1,13 +1,14 @@
 """What a model family gives the trainer: a network, and the way that it learns from a batch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastcnn.networks.architecture import Architecture, padding_margin
+from fastcnn.runtime.model import texts_per_batch
 from fastcnn.runtime.scorer import Floats
 from fastcnn.text.alphabet import CharEncoder
 from fastcnn.text.lexicon import Ids
@@ -78,9 +79,17 @@ class Learner(ABC):
         self.network.backward(gradient)
         return value
 
-    def logits(self, ids: Ids) -> Floats:
-        self.network.read(ids)
-        return self.network.forward(None)
+    def batches_of_logits(self, texts: Ragged) -> Iterator[tuple[slice, Floats]]:
+        most = texts_per_batch(self.architecture["num_classes"])
+        for rows, ids in texts.batches(self.recipe.max_length, self.margin, most):
+            self.network.read(ids)
+            yield rows, self.network.forward(None)
+
+    def all_logits(self, texts: Ragged) -> Floats:
+        logits = np.empty((len(texts), self.architecture["num_classes"]), np.float32)
+        for rows, batch in self.batches_of_logits(texts):
+            logits[rows] = batch
+        return logits
 
     @abstractmethod
     def finish(self) -> State:

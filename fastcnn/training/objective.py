@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from fastcnn.runtime.labels import Labels
 from fastcnn.runtime.scorer import Floats
 from fastcnn.text.ragged import Ragged
+from fastcnn.training.splits import Answers
 
 # From the logits of some texts to their loss, and its gradient with respect to those logits.
 Loss = Callable[[Floats], tuple[float, Floats]]
@@ -20,23 +21,25 @@ def log_softmax(logits: Floats) -> Floats:
 
 
 class Objective:
-    """`truth` has the class numbers of each training text."""
-
-    def __init__(self, labels: Labels, truth: Ragged, smoothing: float, class_weight: Any) -> None:
-        self.labels, self._smoothing = labels, smoothing
-        counts = np.bincount(truth.ids, minlength=len(labels.classes))
-        self.prior_logits = np.log((counts + 0.5) / (len(truth) - counts + 0.5)).astype(np.float32)
+    def __init__(self, labels: Labels, train: Answers, smoothing: float, class_weight: Any) -> None:
+        self.labels, self._smoothing, rows = labels, smoothing, train.weights.sum()
+        each = np.repeat(train.weights, train.truth.lengths)
+        counts = np.bincount(train.truth.ids, each, minlength=len(labels.classes))
         weights = np.ones(len(counts))
         if class_weight == "balanced" and labels.is_multi:
-            weights = (len(truth) - counts).clip(1) / counts.clip(1)
+            weights = (rows - counts).clip(1) / counts.clip(1)
         elif class_weight == "balanced":
-            weights = len(truth) / (len(counts) * counts.clip(1))
+            weights = rows / (len(counts) * counts.clip(1))
         elif isinstance(class_weight, Mapping):
             for label, weight in class_weight.items():
                 if label not in labels.index:
                     raise ValueError(f"class_weight names {label!r}, which is not a label")
                 weights[labels.index[label]] = weight
         self._class_weights = weights.astype(np.float32)
+        # The logits that are best where a text says nothing.
+        present = counts * weights + 0.5
+        others = (rows - counts).clip(0) + 0.5 if labels.is_multi else present.sum()
+        self.prior_logits = np.log(present / others).astype(np.float32)
 
     def targets(self, truth: Ragged, smoothing: float = 0.0) -> Floats:
         """[texts, classes] of 0 and 1, with the share `smoothing` spread over all the classes."""
@@ -45,29 +48,37 @@ class Objective:
         matrix[np.repeat(np.arange(len(truth)), truth.lengths), truth.ids] += 1 - smoothing
         return matrix
 
-    def loss_for(self, truth: Ragged, scale: float) -> Loss:
-        """`scale` times the sum over these texts."""
-        targets = self.targets(truth, self._smoothing)
+    def row_weights(self, answers: Answers) -> Floats:
+        """With one label to a text, these include the classes' weights."""
+        if self.labels.is_multi:
+            return answers.weights
+        # Whole rows are weighted, since weights on the columns would tilt the smoothing too.
+        return answers.weights * self._class_weights[answers.truth.ids]
+
+    def loss_for(self, answers: Answers, scale: float, smoothing: float | None = None) -> Loss:
+        """`scale` times the sum over these texts, by default with the recipe's smoothing."""
+        targets = self.targets(answers.truth, self._smoothing if smoothing is None else smoothing)
+        weights = scale * self.row_weights(answers)[:, None]
 
         def binary_cross_entropy(logits: Floats) -> tuple[float, Floats]:
-            present, absent = scale * targets * self._class_weights, scale * (1 - targets)
+            present, absent = weights * targets * self._class_weights, weights * (1 - targets)
             surprise = np.maximum(-logits, 0) + np.log1p(np.exp(-np.abs(logits)))  # -log(sigmoid)
             loss = (present + absent) * surprise + absent * logits
             return float(loss.sum()), (present + absent) * np.exp(-surprise) - present
 
         def cross_entropy(logits: Floats) -> tuple[float, Floats]:
-            # Whole rows are weighted, since weights on the columns would tilt the smoothing too.
-            weights, logs = scale * self._class_weights[truth.ids, None], log_softmax(logits)
+            logs = log_softmax(logits)
             return -float((weights * targets * logs).sum()), weights * (np.exp(logs) - targets)
 
         return binary_cross_entropy if self.labels.is_multi else cross_entropy
 
-    def tally(self, logits: Floats, truth: Ragged) -> NDArray[np.float64]:
+    def tally(self, logits: Floats, answers: Answers) -> NDArray[np.float64]:
         """Sums over the texts: loss, texts wholly right, labels right, labels given and true."""
+        truth = answers.truth
         if self.labels.is_multi:
             chosen, true = self.labels.chosen(logits), self.targets(truth) > 0
             counts = (chosen == true).all(1).sum(), (chosen & true).sum(), chosen.sum() + true.sum()
         else:
             right = (logits.argmax(1) == truth.ids).sum()
             counts = right, right, 2 * len(truth)
-        return np.array([self.loss_for(truth, 1)(logits)[0], *counts])
+        return np.array([self.loss_for(answers, 1)(logits)[0], *counts])

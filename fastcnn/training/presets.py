@@ -39,6 +39,12 @@ def default_dev_fraction(rows: int) -> float:
     return min(0.05, 2000 / rows)
 
 
+def default_linear_share(rows: int, has_vectors: bool) -> float:
+    """The filters earn more of a say with more rows, or with pretrained vectors."""
+    share = min(max(0.67 - 0.05 * math.log2(rows / 5000), 0.4), 0.67)
+    return round(min(share, 0.5) if has_vectors else share, 2)
+
+
 def default_settings(
     rows: int, tokens: int, distinct_tokens: int, is_multi: bool, given_epochs: int | None
 ) -> dict[str, Any]:
@@ -46,24 +52,25 @@ def default_settings(
     mean_length = tokens / rows
     # A longer text says the same thing more often, so more of it can be hidden.
     token_dropout = min(max(0.06 * math.log2(max(mean_length, 1) / 7), 0.03), 0.4)
+    pair_min_count = 1 if tokens < 100_000 else 2 if tokens < 500_000 else 4
     settings = {
         **{"init": "small", "embed_dim": 128, "kernel_sizes": (1, 2, 3), "padding": 1},
+        "num_filters": (128, 96, 64),  # more gain little, and every one costs time in prediction
         **{"optimizer": "adamw", "schedule": "linear", "select": "accuracy", "patience": 8},
         **{"learning_rate": 2e-3, "embedding_learning_rate": 0.05},
-        **{"max_pairs": 100_000, "pair_min_count": 2 if tokens < 500_000 else 4},
+        **{"max_pairs": 100_000, "pair_min_count": pair_min_count},
         **{"token_dropout": round(token_dropout, 2), "label_smoothing": 0.0 if is_multi else 0.2},
     }
     if rows < 20_000:
-        settings |= {"num_filters": 256, "dropout": 0.3, "pair_dropout": 0.4, "adversarial": 0.5}
+        settings |= {"embed_dim": 64, "dropout": 0.3, "pair_dropout": 0.4, "adversarial": 0.5}
         batch_size, epochs = 32, 5
     else:
-        # With this much data more filters gain little, and every one costs time in prediction.
-        settings |= {"num_filters": (128, 96, 64), "dropout": 0.1, "pair_dropout": 0.1}
+        settings |= {"dropout": 0.1, "pair_dropout": 0.1}
         # The second pass doubles the time, and gains only where many tokens are rare.
         settings |= {"adversarial": 0.25 if tokens < 100 * distinct_tokens else 0.0}
         batch_size, epochs = 128, 4 if tokens < 10_000_000 else 2
     if mean_length > 200:
-        settings |= {"kernel_sizes": (1, 2), "num_filters": (512, 128), "pair_dropout": 0.1}
+        settings |= {"kernel_sizes": (1, 2), "num_filters": (256, 128), "pair_dropout": 0.1}
     if given_epochs == 1:
         settings |= _ONE_EPOCH
     least_steps = 1000 if is_multi else 400

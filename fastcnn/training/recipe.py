@@ -16,6 +16,7 @@ from fastcnn.training.presets import (
     CHARACTER_MODEL,
     PRESETS,
     default_dev_fraction,
+    default_linear_share,
     default_settings,
 )
 
@@ -111,6 +112,7 @@ class Recipe:
     kernel_sizes: Any = _textcnn((3, 4, 5), _several(_whole(1, 64)), "the filters' widths")
     num_filters: Any = _textcnn(100, _several(_whole(1, 16384)), "filters of each width")
     padding: int = _textcnn(0, _whole(0, 63), "how far a filter may overhang a text's start")
+    linear_share: float = _textcnn(0.0, _SHARE, "a linear term's share of the logits; 0 is none")
     init: str = _textcnn("torch", _one_of("torch", "small", "xavier", "kim"), "the first weights")
 
     epochs: int = _setting(20, _COUNT, "the most passes over the data")
@@ -134,6 +136,7 @@ class Recipe:
     check_every: int = _setting(0, _COUNT_OR_0, "steps between dev checks; 0 is each epoch")
     patience: int = _setting(0, _COUNT_OR_0, "stop after this many checks with no gain; 0 never")
     select: str = _setting("loss", _one_of("loss", "accuracy"), "what the best model is best at")
+    cutoffs: str = _setting("none", _one_of("none", "f1"), "f1 tunes rare or several labels' own")
     seed: int = _setting(0, _whole(0, 2**32 - 1), "the seed of everything random")
 
     def as_record(self) -> dict[str, Any]:
@@ -218,6 +221,16 @@ class Choices:
     def __init__(self, preset: str | None, settings: Mapping[str, Any]) -> None:
         self._settings = _checked(preset, settings)
         self._follows_data = preset is None and self["model"] == TEXTCNN
+        if self._settings.get("max_pairs") == 0:  # asks for a plain TextCNN
+            self._settings.setdefault("linear_share", 0.0)
+        self._given = set(self._settings)
+
+    def is_given(self, name: str) -> bool:
+        return name in self._given
+
+    @property
+    def may_have_linear_term(self) -> bool:
+        return bool(self._settings.get("linear_share", self._follows_data))
 
     def __getitem__(self, name: str) -> Any:
         return self._settings.get(name, getattr(Recipe, name))
@@ -230,6 +243,7 @@ class Choices:
         if self._follows_data:
             epochs = self._settings.get("epochs")
             defaults = default_settings(rows, tokens, distinct_tokens, is_multi, epochs)
+            defaults["linear_share"] = default_linear_share(rows, self.is_given("vectors"))
             self._settings = _overridden(defaults, self._settings)
 
     def recipe(self, **found: Any) -> Recipe:

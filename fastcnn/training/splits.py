@@ -14,17 +14,40 @@ from fastcnn.training.reporter import Reporter
 
 
 @dataclass(frozen=True)
+class Answers:
+    """Each row's class numbers, and how much the row counts."""
+
+    truth: Ragged
+    weights: NDArray[np.float32]
+
+    @classmethod
+    def of(cls, examples: Examples, labels: Labels) -> "Answers":
+        ones = np.ones(len(examples.labels), np.float32)
+        weights = ones if examples.weights is None else examples.weights
+        return cls(labels.encode(examples.labels), weights)
+
+    def __add__(self, other: "Answers") -> "Answers":
+        return Answers(self.truth + other.truth, np.append(self.weights, other.weights))
+
+    def take(self, rows: NDArray[np.int64]) -> "Answers":
+        return Answers(self.truth.take(rows), self.weights[rows])
+
+
+@dataclass(frozen=True)
 class Split:
-    """Examples as numbers: each text's ids, and its classes."""
+    """Examples as numbers."""
 
     texts: Ragged
-    truth: Ragged
+    answers: Answers
 
     def __len__(self) -> int:
         return len(self.texts)
 
+    def __add__(self, other: "Split") -> "Split":
+        return Split(self.texts + other.texts, self.answers + other.answers)
+
     def take(self, rows: NDArray[np.int64]) -> "Split":
-        return Split(self.texts.take(rows), self.truth.take(rows))
+        return Split(self.texts.take(rows), self.answers.take(rows))
 
 
 def with_text(train: Examples, reporter: Reporter) -> Examples:

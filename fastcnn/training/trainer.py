@@ -64,8 +64,8 @@ class Trainer:
         return factor
 
     @np.errstate(over="ignore", invalid="ignore")  # a run that diverges is told so, once
-    def run(self) -> State:
-        """Train, and return the weights that did best on the dev rows."""
+    def run(self) -> None:
+        """Train, and leave the learner with the weights that did best on the dev rows."""
         recipe, progress, reporter = self._recipe, self.progress, self._reporter
         # On small data an epoch is a handful of steps, too few to judge progress by.
         interval = recipe.check_every or self._steps_per_epoch * -(-recipe.epochs // _MOST_CHECKS)
@@ -81,7 +81,7 @@ class Trainer:
                 progress.history.append(check)
                 self._save()
                 reporter.record(check)
-        return self._finish()
+        self._keep_best()
 
     def _train_until(self, stop: int) -> float:
         """Returns the mean loss."""
@@ -91,7 +91,7 @@ class Trainer:
         for step in range(progress.step, stop):
             rows = self.batch_rows(step)
             batch = self._train.take(machine.share(rows))
-            loss = self._objective.loss_for(batch.truth, 1 / len(rows))
+            loss = self._objective.loss_for(batch.answers, 1 / len(rows))
             total += learner.set_gradients(batch.texts, loss, random) * len(rows)
             seen += len(rows)
             learner.network.step(self.rate_factor(step))
@@ -117,16 +117,12 @@ class Trainer:
                 self._best_parameters = {name: array.copy() for name, array in parameters.items()}
         return figures
 
-    def _finish(self) -> State:
+    def _keep_best(self) -> None:
         learner, progress = self._learner, self.progress
         if self._best_parameters and progress.best_step != progress.step:
             learner.network.load_parameters(self._best_parameters)
             epoch = progress.best_step / self._steps_per_epoch
             self._reporter.say(f"Keeping epoch {epoch:.4g}, the best")
-        scale, weights = self._dev.logit_scale(), learner.finish()
-        for kind in ("weight", "bias"):
-            weights[f"{learner.output_layer}.{kind}"] *= scale
-        return weights
 
     def _save(self) -> None:
         network, progress, checkpoint = self._learner.network, self.progress, self._checkpoint

@@ -3,6 +3,7 @@
 import csv
 import io
 
+import numpy as np
 import torch
 
 from fastcnn.cli.demo import SAMPLE
@@ -23,3 +24,14 @@ def same_weights(first, second):
 
 def rows_of(output):
     return list(csv.DictReader(io.StringIO(output, newline="")))
+
+
+def topics(rows, classes, seed=0, shares=None, telling=0.3):
+    """Texts of 12 words, each of which is from its class's own 60 with the chance `telling`."""
+    random = np.random.default_rng(seed)
+    labels = random.choice(classes, rows, p=shares)
+    own = 60 * labels[:, None] + random.integers(60, size=(rows, 12))
+    words = np.where(
+        random.random(own.shape) < telling, own, random.integers(60 * classes, size=own.shape)
+    )
+    return [" ".join(f"w{word}" for word in row) for row in words], labels.tolist()

@@ -131,7 +131,9 @@ def test_contributions_and_bias_sum_to_the_logit(fitted, label):
     for text, row, found in zip(texts, logits, fitted.explain(texts, label), strict=True):
         assert found.label == (label or fitted.classes_[row.argmax()])
         total = found.bias + sum(phrase.contribution for phrase in found.phrases)
-        assert total == pytest.approx(row[list(fitted.classes_).index(found.label)], abs=1e-4)
+        logit = row[list(fitted.classes_).index(found.label)]
+        # The linear term takes a long text's logits into the hundreds, where float32 is coarser.
+        assert total == pytest.approx(logit, abs=1e-4, rel=5e-6)
         assert all(phrase.text == text[phrase.start : phrase.end] for phrase in found.phrases)
 
 
@@ -149,7 +151,7 @@ def test_presets_build_the_published_networks(preset):
         preset, (2, 256, 300)
     )
     assert shapes == [(filters, 1, widths + n, dim) for n in range(3)]
-    assert len(model.encoder.pairs) == 0
+    assert len(model.encoder.pairs) == 0 and type(model.network) is fastcnn.TextCNN
 
 
 @pytest.mark.parametrize("family", ["lrn-charfcn", "charcnn"])

@@ -11,7 +11,7 @@ import fastcnn
 from fastcnn import Classifier
 from fastcnn.cli import workspace
 from fastcnn.runtime import model as model_module
-from fastcnn.training.dev_set import DevSet
+from fastcnn.training.trainer import Trainer
 from tests.classifier.sample import LABELS, OPTIONS, SAMPLE, SMALL, TEXTS, rows_of
 from tests.datafiles.test_cases import CASES, REVIEWS
 
@@ -130,7 +130,7 @@ def test_labels_that_never_repeat_or_never_differ_are_refused(run, tmp_path):
 def test_memory_does_not_grow_with_rows_times_classes(run, tmp_path, monkeypatch):
     classes = 2000
     texts = [f"word{n % classes} text" for n in range(2 * classes)]
-    Classifier(**{**SMALL, "epochs": 1, "batch_size": 512}).fit(
+    Classifier(**{**SMALL, "epochs": 1, "batch_size": 512, "linear_share": 0}).fit(
         texts, [n % classes for n in range(2 * classes)]
     ).save(tmp_path)
     monkeypatch.setattr(model_module, "_LOGITS_PER_BATCH", 100 * classes)
@@ -164,7 +164,7 @@ class TestTheOutputFolder:
             raise KeyboardInterrupt
 
         with monkeypatch.context() as patch:
-            patch.setattr(DevSet, "logit_scale", interrupt)
+            patch.setattr(Trainer, "_keep_best", interrupt)
             run("train", SAMPLE, "--out", tmp_path, *QUICK, status=130)
         before = contents(tmp_path)
         assert list(before) == ["checkpoint.safetensors"]
@@ -182,7 +182,7 @@ class TestTheOutputFolder:
     def test_keeps_both_if_a_model_is_saved_there_meanwhile(
         self, run, fitted, tmp_path, monkeypatch
     ):
-        monkeypatch.setattr(DevSet, "logit_scale", lambda _: fitted.save(tmp_path) or 1)
+        monkeypatch.setattr(Trainer, "_keep_best", lambda _: fitted.save(tmp_path))
         failed = run("train", SAMPLE, "--out", tmp_path, *QUICK, status=1)
         (spare,) = tmp_path.glob("model-*")
         assert f"the new model is in {spare}" in failed.err

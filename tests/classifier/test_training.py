@@ -41,6 +41,7 @@ def test_the_number_of_threads_changes_no_weight():
 
 def test_the_default_recipe_trains_without_torch(fitted, tmp_path):
     command = "from fastcnn.cli import main; sys.exit(main(['train', *sys.argv[1:]]))"
+    command = f"del sys.modules['scipy']; {command}"
     python(SLIM + command, SAMPLE, "--out", tmp_path, *OPTIONS)
     assert same_weights(fitted, fastcnn.load(tmp_path))
 
@@ -79,14 +80,14 @@ def test_the_held_out_rows_are_in_proportion_and_out_of_the_vocabulary():
     train, dev = hold_out(Examples(texts, labels), 0.1, seed=0)
     assert Counter(row[0] for row in dev.labels) == {"a": 15, "b": 5}
     assert sorted(train.texts + dev.texts) == sorted(texts)
-    classifier = Classifier(**{**SMALL, "epochs": 1}, dev_fraction=0.1)
+    classifier = Classifier(**{**SMALL, "epochs": 1}, dev_fraction=0.1, linear_share=0)
     classifier.fit(texts, [row[0] for row in labels])
     assert set(classifier.fitted.encoder.tokens[2:]) == set(train.texts)
 
 
 def test_training_stops_early_and_keeps_the_best_model():
     wrong = LABELS[1:] + LABELS[:1]  # the better the fit, the worse this dev loss
-    settings = {**SMALL, "patience": 2, "label_smoothing": 0, "select": "loss"}
+    settings = {**SMALL, "patience": 2, "label_smoothing": 0, "select": "loss", "linear_share": 0}
     classifier = Classifier(**settings).fit(TEXTS, LABELS, dev=(TEXTS, wrong))
     losses = [check["dev_loss"] for check in classifier.history_]
     assert len(losses) == np.argmin(losses) + 3 < SMALL["epochs"]
@@ -96,7 +97,7 @@ def test_training_stops_early_and_keeps_the_best_model():
 
 
 def test_probabilities_are_not_left_timid_by_label_smoothing():
-    settings = {**SMALL, "label_smoothing": 0.3}
+    settings = {**SMALL, "label_smoothing": 0.3, "linear_share": 0}
     timid = Classifier(**settings, dev_fraction=0).fit(TEXTS, LABELS)
     scaled = Classifier(**settings).fit(TEXTS, LABELS, dev=(TEXTS, LABELS))
     confidence = [model.predict_proba(TEXTS).max(1).mean() for model in (timid, scaled)]
@@ -113,10 +114,12 @@ def test_rows_left_out_are_reported():
     assert "1 dev rows with labels not in training: 'travel'" in str(caught[1].message)
 
 
+@pytest.mark.parametrize("share", [0, None], ids=["filters alone", "with a linear term"])
 @pytest.mark.parametrize("weights", ["balanced", {"rare": 9}])
-def test_class_weights_offset_an_imbalance(weights):
+def test_class_weights_offset_an_imbalance(weights, share):
     texts, labels = ["same text"] * 100, ["rare"] * 10 + ["common"] * 90
     settings = {**SMALL, "batch_size": 100, "epochs": 60, "dev_fraction": 0, "label_smoothing": 0}
+    settings["linear_share"] = share
     plain, weighted = (
         Classifier(**settings, class_weight=given).fit(texts, labels).predict_proba(texts)[0, 1]
         for given in (None, weights)
@@ -169,9 +172,9 @@ def test_the_second_pass_is_made_where_it_gains(rows, distinct_tokens, epochs, s
 
 
 def test_other_widths_share_the_default_filters():
-    long = [text * 60 for text in TEXTS[:8]]  # whose default is 512 and 128 filters
+    long = [text * 60 for text in TEXTS[:8]]  # whose default is 256 and 128 filters
     classifier = Classifier(kernel_sizes=(2, 3, 4), embed_dim=8, epochs=1).fit(long, LABELS[:8])
-    assert classifier.fitted.settings["num_filters"] == 213
+    assert classifier.fitted.settings["num_filters"] == 128
 
 
 @pytest.mark.parametrize(

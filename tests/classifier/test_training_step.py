@@ -13,6 +13,7 @@ from fastcnn.training.machine import Machine
 from fastcnn.training.muon import Muon
 from fastcnn.training.objective import Objective
 from fastcnn.training.recipe import ADADELTA, WEIGHT_DECAY, Recipe
+from fastcnn.training.splits import Answers
 from fastcnn.training.textcnn.first_weights import first_weights
 from fastcnn.training.textcnn.native import NativeTextCNN
 from fastcnn.training.textcnn.on_torch import TorchTextCNN
@@ -35,7 +36,8 @@ def make_network(kind, classes=5, **settings):
         "padding": [min(recipe.padding, width - 1) for width in recipe.kernel_sizes],
         "dropout": recipe.dropout,
     }
-    weights, random = first_weights(recipe, architecture, TOKENS, None), np.random.default_rng(0)
+    weights = first_weights(recipe, architecture, np.ones(TOKENS, bool), None)
+    random = np.random.default_rng(0)
     firsts = np.concatenate([np.arange(TOKENS), random.integers(2, TOKENS, PAIRS)]).astype(np.int32)
     static = weights[TABLE][:TOKENS].copy() if recipe.embedding == "two-channel" else None
     network = kind(recipe, architecture, weights, static, firsts, Machine(workers=2))
@@ -151,16 +153,20 @@ def test_the_native_network_refuses_what_does_not_fit():
 def test_the_loss_and_its_gradient_are_pytorchs(is_multi):
     rows = [[0, 2], [], [1], [3]] if is_multi else [[0], [2], [2], [3]]
     labels = Labels([0, 1, 2, 3], *([SETS] if is_multi else []))
-    truth = labels.encode(rows)
+    answers = Answers(labels.encode(rows), np.ones(4, np.float32))
     logits = torch.tensor([[1.0], [5], [0.1], [200]]) * torch.randn(4, 4)
-    value, gradient = Objective(labels, truth, 0.2, {2: 3}).loss_for(truth, 0.25)(logits.numpy())
+    value, gradient = Objective(labels, answers, 0.2, {2: 3}).loss_for(answers, 0.25)(
+        logits.numpy()
+    )
 
     logits, weights = logits.double().requires_grad_(), torch.tensor([1.0, 1, 3, 1])
     targets = 0.05 + 0.8 * torch.tensor([[c in row for c in range(4)] for row in rows]).double()
     if is_multi:
         loss = F.binary_cross_entropy_with_logits(logits, targets, None, pos_weight=weights) * 4
     else:
-        loss = (F.cross_entropy(logits, targets, reduction="none") * weights[truth.ids]).mean()
+        loss = (
+            F.cross_entropy(logits, targets, reduction="none") * weights[answers.truth.ids]
+        ).mean()
     loss.backward()
     assert value == pytest.approx(loss.item(), rel=1e-5) and gradient.dtype == np.float32
     np.testing.assert_allclose(gradient, logits.grad, atol=1e-6)

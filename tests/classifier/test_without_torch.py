@@ -11,7 +11,7 @@ from tests.released import models as released
 
 SLIM = """
 import sys
-for name in ("torch", "triton", "tqdm", "jieba", "pypinyin", "python_calamine"):
+for name in ("torch", "triton", "tqdm", "jieba", "pypinyin", "python_calamine", "scipy"):
     sys.modules[name] = None
 """
 
@@ -96,7 +96,10 @@ print(len(classifier.predict(["soup"] * 5000)))
     ("code", "purpose"),
     [
         ("fastcnn.TextCNN", "fastcnn.TextCNN"),
-        ("fastcnn.Classifier('kim').fit(['a', 'b'], [0, 1])", "this training"),
+        (
+            "del sys.modules['scipy']; fastcnn.Classifier('kim').fit(['a', 'b'], [0, 1])",
+            "this training",
+        ),
         ("fastcnn.load(sys.argv[1]).fitted.network", "fitted.network"),
         ("fastcnn.load(sys.argv[1], device='cuda')", "the device 'cuda'"),
     ],

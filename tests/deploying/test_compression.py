@@ -31,7 +31,7 @@ def relative_error(found, expected):
 @pytest.fixture(scope="module")
 def wide():
     """Its table is most of its size, as in a real model."""
-    settings = {"tokenizer": "char", "embed_dim": 96, "num_filters": 8, "pair_min_count": 1}
+    settings = {"tokenizer": "char", "embed_dim": 96, "num_filters": 8, "linear_share": 0}
     return fastcnn.Classifier(**settings, epochs=12, device="cpu").fit(TEXTS, LABELS)
 
 
@@ -83,6 +83,9 @@ def test_the_default_size_grows_rather_than_starve_the_vectors(wide, monkeypatch
     monkeypatch.setattr("fastcnn.runtime.compression.DEFAULT_BYTES", 1000)
     table = wide.compress().fitted.arrays[TABLE]
     assert len(table.codes) / table.shape[0] == pytest.approx(32, rel=0.05)
+    with_term = fastcnn.Classifier(tokenizer="char", num_filters=8, epochs=1).fit(TEXTS, LABELS)
+    table = with_term.compress().fitted.arrays[TABLE]
+    assert len(table.codes) / table.shape[0] == pytest.approx(20, rel=0.05)
 
 
 def test_a_compressed_model_can_be_made_smaller_still(small):

@@ -38,6 +38,8 @@ def test_predictions_are_the_classifiers(port, classifier):
     ((labels, shares),) = classifier.predict_top(TEXTS[:1], 4)
     answer = call(port, "/predict", {"text": TEXTS[0], "top_k": 10**30})[1]
     assert answer == {"labels": labels, "probabilities": shares}
+    sure, unsure = call(port, "/predict", {"texts": [TEXTS[0], ""], "threshold": 0.6})[1]["results"]
+    assert sure["label"] == labels[0] and unsure == {"label": None, "probability": None}
     assert call(port, "/predict", {"texts": []}) == (200, {"results": []})
 
 
@@ -93,6 +95,7 @@ def test_a_character_model_predicts_but_does_not_explain():
         ("/predict", b'{"texts": ["a", null]}', 400, "texts[1] must be a string, not null"),
         ("/predict", b'{"text": "a", "topk": 2}', 400, "unknown field 'topk'; use text, texts, to"),
         ("/predict", b'{"text": "a", "top_k": 0}', 400, "top_k must be a whole number from 1"),
+        ("/predict", b'{"text": "a", "threshold": 50}', 400, "threshold must be a number from 0"),
         ("/predict", b'{"text": "a", "top_k": true}', 400, "not true"),
         ("/predict", b'{"text": "a", "top_k": NaN}', 400, "not NaN"),
         ("/explain", b'{"text": "a", "label": "cars"}', 400, "no label 'cars'; its labels are"),

@@ -84,6 +84,9 @@ Predictor::Outcome Predictor::score(const TextView* texts, int64_t count, bool n
   }
   const FrozenTable table{packed_.as<float>(), table_.rows(), Storage::native, table_.row_of(), 0};
   frozen_logits(one_thread_, layout_, table, *this, model_.vocabulary_size, padded, logits);
+  for (int64_t i = 0; i < count; ++i) {
+    model_.linear.apply(padded[i].ids, padded[i].length, logits + i * model_.classes);
+  }
   return outcome;
 }
 
@@ -126,6 +129,9 @@ void Predictor::winning_windows(const int32_t* ids, int64_t texts, int64_t lengt
   conv_pool_forward<float>(one_thread_, Texts(embeddings, slots.data(), nullptr, texts, length),
                            model_.layers, features, windows);
   frozen_classify(one_thread_, layout_, packed_.as<float>(), features, texts, logits);
+  for (int64_t i = 0; i < texts; ++i) {
+    model_.linear.apply(ids + i * length, length, logits + i * model_.classes);
+  }
 }
 
 }  // namespace fastcnn

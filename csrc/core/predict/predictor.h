@@ -9,6 +9,7 @@
 #include "core/frozen.h"
 #include "core/predict/compressed_table.h"
 #include "core/predict/lexicon.h"
+#include "core/predict/linear_term.h"
 #include "core/predict/shared_rows.h"
 
 namespace fastcnn {
@@ -23,6 +24,7 @@ class Predictor : Untabulated {
     std::variant<const float*, CompressedTable> vectors;  // the former is [vocabulary_size, dim]
     std::vector<Filters<float>> layers;
     const float *class_weight, *class_bias;
+    LinearTerm linear;
   };
 
   struct Outcome {

@@ -1,8 +1,11 @@
 """The TextCNN family: from training texts to a vocabulary, a recipe and a learner."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from os import PathLike
 from typing import Any
+
+import numpy as np
 
 from fastcnn.datafiles.lines import entries, read_utf8_lines
 from fastcnn.datafiles.vectors import read_vectors
@@ -17,6 +20,8 @@ from fastcnn.training.recipe import Choices
 from fastcnn.training.reporter import Reporter
 from fastcnn.training.textcnn.first_weights import first_weights
 from fastcnn.training.textcnn.learner import TextCNNLearner
+
+MOST_LINEAR_WEIGHTS = 20_000_000  # in a linear term that was not asked for
 
 
 def _entries(source: Any) -> list[str]:
@@ -38,24 +43,38 @@ def _tokenizer(choices: Choices, texts: Sequence[str]) -> Tokenizer:
 
 
 def prepare(
-    choices: Choices, texts: list[str], labels: Labels, machine: Machine, reporter: Reporter
+    choices: Choices,
+    texts: list[str],
+    later_texts: list[str],
+    labels: Labels,
+    machine: Machine,
+    reporter: Reporter,
 ) -> tuple[TextCNNLearner, Ragged]:
-    """The learner, and the ids of `texts`."""
+    """The learner, and the ids of `texts`. The vocabulary covers `later_texts` too."""
     tokenizer = _tokenizer(choices, texts)
     if tokenizer.dictionary and (words := unmatchable_words(tokenizer.dictionary)):
         reporter.notice(
             f"jieba cuts at spaces and most marks, so it never finds {len(words):,} of the "
             f"dictionary's entries: {', '.join(map(repr, words[:20]))}"
         )
-    corpus = Corpus.read(tokenizer, texts, choices["max_length"], machine.workers)
+    corpus = Corpus.read(tokenizer, texts + later_texts, choices["max_length"], machine.workers)
     if not len(corpus.texts.ids):
         raise ValueError("the training texts have no tokens")
-    choices.suit_texts(len(texts), len(corpus.texts.ids), len(corpus.tokens), labels.is_multi)
+    choices.suit_texts(
+        len(corpus.texts), len(corpus.texts.ids), len(corpus.tokens), labels.is_multi
+    )
     found: dict[str, Any] = {} if tokenizer.name == CUSTOM else {"tokenizer": tokenizer.name}
 
     pairs = 0 if choices["embedding"] == "frozen" else choices["max_pairs"]
     limits = (choices["min_count"], choices["max_tokens"], choices["pair_min_count"], pairs)
     vocabulary, ids = corpus.vocabulary(*limits)
+    later_cut = vocabulary.encode(later_texts, choices["max_length"], machine.workers).cut
+    ids = replace(ids.part(slice(0, len(texts))), cut=ids.cut - later_cut)
+    if (
+        not choices.is_given("linear_share")
+        and len(vocabulary) * len(labels.classes) > MOST_LINEAR_WEIGHTS
+    ):
+        found["linear_share"] = 0.0
     if not (known := len(vocabulary.tokens) - len(RESERVED)):
         raise ValueError(f"no token occurs {choices['min_count']} times; lower min_count")
     reporter.say(
@@ -83,5 +102,7 @@ def prepare(
         "padding": [min(recipe.padding, width - 1) for width in recipe.kernel_sizes],
         "dropout": recipe.dropout,
     }
-    weights = first_weights(recipe, architecture, len(vocabulary.tokens), vectors)
+    is_met = np.zeros(len(vocabulary.tokens), bool)
+    is_met[vocabulary.first_tokens()[ids.ids]] = True
+    weights = first_weights(recipe, architecture, is_met, vectors)
     return TextCNNLearner(recipe, architecture, vocabulary, weights, machine), ids

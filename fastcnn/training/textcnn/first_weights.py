@@ -46,9 +46,12 @@ def _draw_vectors(init: str, rows: Floats, random: np.random.Generator) -> None:
 
 
 def first_weights(
-    recipe: Recipe, architecture: Architecture, tokens: int, vectors: Vectors | None
+    recipe: Recipe, architecture: Architecture, is_met: NDArray[np.bool_], vectors: Vectors | None
 ) -> State:
-    """By their names in the state dict. The pairs' rows, which follow the `tokens`, are zero."""
+    """By their names in the state dict.
+
+    `is_met` tells which tokens will be trained. The others' rows, like the pairs', are zero.
+    """
     random, dim = np.random.default_rng([recipe.seed, 2]), recipe.embed_dim
     widths, counts = recipe.kernel_sizes, recipe.num_filters
     counts = (counts,) * len(widths) if isinstance(counts, int) else counts
@@ -63,12 +66,13 @@ def first_weights(
     weights = {TABLE: aligned_zeros(architecture["vocab_size"], dim)}
     for name, shape in shapes.items():
         weights[f"{name}.weight"], weights[f"{name}.bias"] = _layer(recipe.init, shape, random)
-    rows = weights[TABLE][:tokens]
+    rows = weights[TABLE][: len(is_met)]
     _draw_vectors(recipe.init, rows, random)
+    deviation, rows[~is_met] = rows[:1000].std(), 0
     if vectors is not None:
         pretrained, has_vector = vectors
         # Tokens without a vector start at the scale of those with one.
-        rows *= np.sqrt(np.square(pretrained[has_vector]).mean()) / rows.std()
+        rows *= np.sqrt(np.square(pretrained[has_vector]).mean()) / deviation
         rows[has_vector] = pretrained[has_vector]
     rows[[PAD, UNKNOWN]] = 0
     return weights

@@ -1,0 +1,148 @@
+"""Two linear models of a text's tokens and pairs: ridge regression, and naive Bayes.
+
+Their constants were chosen on dev rows; see docs/accuracy.md.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.sparse import csr_array
+
+from fastcnn.runtime.linear_term import length_scales
+from fastcnn.runtime.scorer import Floats
+from fastcnn.text.lexicon import UNKNOWN
+from fastcnn.text.ragged import Ragged
+from fastcnn.text.vocabulary import Vocabulary
+
+_RARITY_POWER, _SKEW_POWER, _PAIR_EMPHASIS = 1.5, 0.25, 1.3
+_RIDGE_PENALTY, _RIDGE_STEPS = 0.25, 7
+_BAYES_SMOOTHING = 0.05
+_PIECE_SIZES, _MOST_SPELLED, _LONGEST_SPELLED = (3, 4, 5), 50_000, 30
+_TINY = 1e-12
+
+
+def _rows_of(ids: Any, lengths: Any, width: int) -> csr_array:
+    """A matrix with a 1 for each of a row's `ids`, which may repeat."""
+    ends = np.append(0, np.cumsum(lengths))
+    ends = ends.astype(np.int32 if ends[-1] < 2**31 else np.int64)
+    return csr_array((np.ones(len(ids), np.float32), ids, ends), shape=(len(lengths), width))
+
+
+def _with_values(matrix: csr_array, values: Floats) -> csr_array:
+    return csr_array((values, matrix.indices, matrix.indptr), shape=matrix.shape)
+
+
+def _unit_rows(matrix: csr_array, emphasis: Floats) -> tuple[csr_array, Floats]:
+    """The columns times `emphasis`, and then the rows brought to length 1. Also their lengths."""
+    values = matrix.data * emphasis[matrix.indices]
+    norms = np.sqrt(_with_values(matrix, values**2) @ np.ones_like(emphasis) + _TINY)
+    return _with_values(matrix, values / np.repeat(norms, np.diff(matrix.indptr))), norms
+
+
+def _rarity(holders: Any, texts: int) -> Floats:
+    """Inverse document frequency, for features that `holders` of the `texts` have."""
+    return (np.log((1 + texts) / (1 + np.minimum(holders, texts))) + 1).astype(np.float32)
+
+
+def _spellings(vocabulary: Vocabulary) -> csr_array:
+    """[ids, pieces]: the short runs of letters that tokens share, as `rise` and `rises` do."""
+    numbers: dict[str, int] = {}
+    pieces, counts = [], np.zeros(len(vocabulary), np.int32)
+    for index, token in enumerate(vocabulary.tokens[:_MOST_SPELLED]):
+        if index > UNKNOWN and _PIECE_SIZES[0] <= len(token) <= _LONGEST_SPELLED:
+            word = f" {token} "
+            runs = [word[i : i + n] for n in _PIECE_SIZES for i in range(len(word) - n + 1)]
+            pieces += [numbers.setdefault(run, len(numbers)) for run in runs]
+            counts[index] = len(runs)
+    return _rows_of(np.array(pieces, np.int32), counts, len(numbers))
+
+
+class LinearModels:
+    """Fits both models to any of `texts`. A model is its weights, [ids, classes].
+
+    Unlike the weights that are saved, a pair's here leaves out its first token's.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, texts: Ragged) -> None:
+        self._tokens, self._firsts = len(vocabulary.tokens), vocabulary.first_tokens()
+        self._spellings, self._scales = _spellings(vocabulary), length_scales(texts.lengths)
+        # Each id stands for itself and, if it is a pair, for its first token too.
+        ids = np.arange(len(vocabulary), dtype=np.int32)
+        is_meant = np.stack([ids > UNKNOWN, ids >= self._tokens], 1)
+        meant = np.stack([self._firsts, ids], 1)[is_meant]
+        self._meanings = _rows_of(meant, is_meant.sum(1), len(ids))
+        self._counts = _rows_of(texts.ids, texts.lengths, len(ids)) @ self._meanings
+
+    def saved(self, weights: Floats) -> Floats:
+        """The weights as the linear term holds them."""
+        return self._meanings @ weights
+
+    def scores(self, weights: Floats, rows: NDArray[np.int64]) -> Floats:
+        return self._counts[rows] @ weights * self._scales[rows, None]
+
+    def fit(self, rows: NDArray[np.int64], targets: Floats, row_weights: Floats) -> list[Floats]:
+        """`targets` are [rows, classes] of 0 and 1."""
+        counts, weighted = self._counts[rows], targets * row_weights[:, None]
+        holders = np.bincount(counts.indices, minlength=counts.shape[1])
+        emphasis = _rarity(holders, len(rows)) ** _RARITY_POWER * (holders > 0)
+        emphasis *= self._skew(counts, weighted, holders > 0) ** _SKEW_POWER
+        emphasis[self._tokens :] *= _PAIR_EMPHASIS
+        features, norms = _unit_rows(counts, emphasis)
+        pieces, _ = _unit_rows(self._spellings, _rarity(self._spellings.T @ holders, len(rows)))
+        centred = targets - weighted.sum(0) / (row_weights.sum() + _TINY)
+        models = (
+            self._ridge(features, pieces, centred, row_weights),
+            self._bayes(features, weighted),
+        )
+        # Prediction divides by the square root of a text's length, which is nearly as its norm is.
+        emphasis *= (1 / self._scales[rows]).sum() / norms.sum()
+        return [weights * emphasis[:, None] for weights in models]
+
+    @staticmethod
+    def _skew(counts: csr_array, targets: Floats, is_met: NDArray[np.bool_]) -> Floats:
+        """How unevenly each id is spread over the classes, as 0.5 plus a figure of mean 1."""
+        present = _with_values(counts, np.ones_like(counts.data))
+        by_class = present.T @ targets
+        overall = (by_class.sum(0) + 1) / (by_class.sum() + by_class.shape[1])
+        shares = by_class + 0.5 * len(overall) * overall
+        shares /= shares.sum(1, keepdims=True)
+        divergence = np.einsum("ij,ij->i", shares, np.log(shares / overall)).clip(0)
+        return 0.5 + divergence * (is_met.sum() / (divergence.sum() + 1e-3))
+
+    @staticmethod
+    def _ridge(
+        features: csr_array, pieces: csr_array, targets: Floats, row_weights: Floats
+    ) -> Floats:
+        """By conjugate gradients on the dual problem, for all classes at once."""
+        roots = np.sqrt(row_weights)[:, None]
+
+        def weights_for(duals: Floats) -> Floats:
+            weights = features.T @ (roots * duals)
+            return weights + pieces @ (pieces.T @ weights) if pieces.nnz else weights
+
+        def dots(first: Floats, second: Floats) -> Floats:
+            return np.einsum("ij,ij->j", first, second) + _TINY
+
+        errors = direction = roots * targets
+        total, size = (
+            np.zeros((features.shape[1], targets.shape[1]), np.float32),
+            dots(errors, errors),
+        )
+        for _ in range(_RIDGE_STEPS):
+            weights = weights_for(direction)
+            effect = roots * (features @ weights) + _RIDGE_PENALTY * direction
+            step = size / dots(direction, effect)
+            total += step * weights
+            errors = errors - step * effect
+            size, last_size = dots(errors, errors), size
+            direction = errors + size / last_size * direction
+        return total
+
+    @staticmethod
+    def _bayes(features: csr_array, targets: Floats) -> Floats:
+        """The complement form: how much rarer an id is outside a class than overall."""
+        inside = features.T @ targets
+        overall = inside.sum(1, keepdims=True) + _BAYES_SMOOTHING
+        outside = np.maximum(overall - inside, _BAYES_SMOOTHING)
+        return np.log(overall / overall.sum()) - np.log(outside / outside.sum(0))
