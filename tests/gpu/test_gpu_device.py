@@ -153,6 +153,16 @@ def test_classifier_trains_on_the_gpu_and_its_model_opens_on_the_cpu(optimizer, 
     torch.testing.assert_close(classifier.predict_proba(texts[:2]), expected, rtol=0, atol=1e-2)
 
 
+@pytest.mark.parametrize("settings", [{"preset": "kim"}, {"model": "lrn-charfcn"}], ids=str)
+def test_other_recipes_train_on_the_gpu(settings, tmp_path):
+    texts, labels = ["a late goal won the match", "the bank raised its rates"] * 40, [0, 1] * 40
+    classifier = fastcnn.Classifier(**settings, epochs=1, device="cuda").fit(texts, labels)
+    assert next(classifier.fitted.network.parameters()).is_cuda
+    classifier.save(tmp_path)
+    expected = fastcnn.load(tmp_path).predict_proba(texts[:2])
+    torch.testing.assert_close(classifier.predict_proba(texts[:2]), expected, rtol=0, atol=1e-2)
+
+
 @pytest.mark.parametrize("sparse", [False, True], ids=["dense", "sparse"])
 def test_nothing_waits_for_the_gpu(gpu_target, small_tables_by_rows, sparse):
     model, draw = text_cnn(sparse=sparse)
