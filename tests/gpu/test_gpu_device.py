@@ -153,7 +153,7 @@ def test_classifier_trains_on_the_gpu_and_its_model_opens_on_the_cpu(optimizer, 
     torch.testing.assert_close(classifier.predict_proba(texts[:2]), expected, rtol=0, atol=1e-2)
 
 
-@pytest.mark.parametrize("settings", [{"preset": "kim"}, {"preset": "lrn-charfcn"}], ids=str)
+@pytest.mark.parametrize("settings", [{"preset": "kim"}, {"model": "lrn-charfcn"}], ids=str)
 def test_other_recipes_train_on_the_gpu(settings, tmp_path):
     texts, labels = ["a late goal won the match", "the bank raised its rates"] * 40, [0, 1] * 40
     classifier = fastcnn.Classifier(**settings, epochs=1, device="cuda").fit(texts, labels)
