@@ -12,7 +12,7 @@ import torch
 import fastcnn
 from bench import peers
 from bench.timing import Call, forward_backward, rotate, stepper
-from bench.workloads import zipf_ids
+from bench.workloads import HAS_MATRIX_UNITS, zipf_ids
 from fastcnn import functional, reference
 
 Point = dict[str, Any]
@@ -197,8 +197,9 @@ def draw_contests(seed: int, threads: int) -> tuple[Point, Iterator[Contest]]:
     torch.manual_seed(seed)
     draw_point, contests = draw.choice(FAMILIES)
     point = draw_point(draw)
-    # In float64 and float16 PyTorch's convolutions can take minutes for a large point.
+    # In a type that the processor is slow at, PyTorch can take minutes for a large point.
     small = point.get("batch", 1) * point.get("length", 1) < 500 and draw_point is not draw_charfcn
-    dtype = draw.choice(["float32"] * 6 + ["bfloat16"] + ["float64", "float16"] * small)
+    others = ["bfloat16"] * (small or HAS_MATRIX_UNITS) + ["float64", "float16"] * small
+    dtype = draw.choice(["float32"] * 6 + others)
     setting = {"seed": seed, "dtype": dtype, "threads": draw.choice([1, threads, threads])}
     return setting | point, contests(point, getattr(torch, dtype), seed)

@@ -69,7 +69,7 @@ def kernels() -> Iterator[tuple[str, str, float, Call]]:
         inputs = ConvInputs(ids, table, None, weights, [0] * 6)
         per_row = 2 * sum(w.numel() for w in weights)
         forward = (inputs, [], None, torch.float32, True)
-        name = "Projection" if workload is REAL[0] else "Screened projection"
+        name = "Projection" if workload is REAL[0] else "Screening in tiles"
         flops = per_row * len(ids.unique())
         yield (
             f"{name} + pool, {workload.name}",

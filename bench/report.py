@@ -10,10 +10,12 @@ from matplotlib.figure import Figure
 
 from bench import limits, results, sweep
 from bench.contests import Point
+from bench.results import NO_UNITS
 
 ROOT = Path(__file__).parent.parent
 HEADLINE_WORK = (
     "forward + backward",
+    "forward + backward, bfloat16",
     "whole step",
     "eval()",
     "frozen",
@@ -61,8 +63,13 @@ def speed_chart(rows: list[results.Row], path: Path) -> None:
     rows = [row for work in HEADLINE_WORK for row in rows if row["work"] == work]
     ratios = [results.speedup(row) for row in rows]
     figure = Figure(figsize=(8, 0.21 * len(rows) + 0.7), layout="constrained")
-    axes = ratio_axes(figure, "speed-up over the fastest peer (CPU, float32)", max(ratios))
-    names = [f"{row['work']}: {row['workload']}" for row in rows]
+    axes = ratio_axes(
+        figure, "speed-up over the fastest peer, in float32 unless named", max(ratios)
+    )
+    names = [f"{row['work']}{'*' * (row['notes'] == NO_UNITS)}: {row['workload']}" for row in rows]
+    if any(row["notes"] == NO_UNITS for row in rows):
+        note = "* This processor has no bfloat16 units, so the peers stay in float32."
+        figure.supxlabel(note, fontsize=8)
     colours = [f"C{HEADLINE_WORK.index(row['work'])}" for row in rows]
     bars = axes.barh(names, [ratio - 1 for ratio in ratios], left=1, color=colours)
     axes.bar_label(bars, [f" {ratio:.1f}x" for ratio in ratios], fontsize=8)
@@ -106,6 +113,8 @@ def main() -> None:
     fill(
         "docs/benchmarks.md",
         results=f"{describe(cpu['machine'])}\n\n{results.table(cpu['rows'])}",
+        zipf=results.table(read("zipf")["rows"]),
+        busy=results.table(read("busy")["rows"]),
         sweep=f"{sweep.summary(points)}\n\n{losses(points)}",
         limits=limits.table(read("limits")),
     )

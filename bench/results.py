@@ -4,6 +4,7 @@ import datetime
 import json
 import platform
 from importlib import metadata
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from bench.workloads import SOURCE
 from fastcnn.backends import cpu
 
 FOLDER = Path(__file__).parent / "results"
+NO_UNITS = "peers in float32"  # the note on a bfloat16 row of a processor without such units
 Row = dict[str, Any]
 _PACKAGES = {"torch", "triton", "numpy", "onnxruntime", "openvino", "fasttext-wheel", "pypinyin"}
 
@@ -79,6 +81,8 @@ def table(rows: list[Row]) -> str:
                 row["notes"],
             ]
         )
+    used = [any(cells) for _, *cells in zip(*lines, strict=True)]
+    lines = [list(compress(line, used)) for line in lines]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)

@@ -1,16 +1,19 @@
-"""TextCNN in bfloat16, on processors that multiply faster in it."""
+"""TextCNN under bfloat16 autocast.
+
+Without bfloat16 units, autocast makes PyTorch many times slower. The peers then stay in float32,
+and no target applies.
+"""
 
 import pytest
 import torch
 
 from bench import peers
+from bench.results import NO_UNITS
 from bench.test_textcnn import each, rotating
 from bench.timing import assert_agree, forward_backward, rotate
 from bench.workloads import HAS_MATRIX_UNITS, REAL, WORST_CASE, encoder_batches, encoder_head
 
-pytestmark = pytest.mark.skipif(
-    not HAS_MATRIX_UNITS, reason="without bfloat16 units PyTorch is far slower than in float32"
-)
+needs_units = pytest.mark.skipif(not HAS_MATRIX_UNITS, reason="needs bfloat16 units")
 
 TOLERANCE = 3e-2
 
@@ -27,17 +30,20 @@ class Autocast(torch.nn.Module):
 
 def under_autocast(model):
     forms = peers.pytorch_forms(model)
-    return Autocast(model), {name: Autocast(form) for name, form in forms.items()}
+    if HAS_MATRIX_UNITS:
+        forms = {name: Autocast(form) for name, form in forms.items()}
+    return Autocast(model), forms
 
 
 def compare_training(compare, name, model, batches, target):
     ours, forms = under_autocast(model)
-    assert_agree(
-        ours.eval(), {n: form.eval() for n, form in forms.items()}, batches[0][0], TOLERANCE
-    )
+    with torch.no_grad():  # in eager mode: a graph compiled for this one check would cost seconds
+        eager = {key: form.eval() for key, form in forms.items() if key != "torch.compile"}
+        assert_agree(ours.eval(), eager, batches[0][0], TOLERANCE)
     steps = {name: forward_backward(form.train()) for name, form in forms.items()}
     step = rotate(forward_backward(ours.train()), batches)
-    compare("forward + backward, bfloat16", name, step, rotating(steps, batches), target=target)
+    options = {"target": target} if HAS_MATRIX_UNITS else {"notes": NO_UNITS}
+    compare("forward + backward, bfloat16", name, step, rotating(steps, batches), **options)
 
 
 @each([*REAL, WORST_CASE])
@@ -50,6 +56,7 @@ def test_encoder_head_training(compare):
     compare_training(compare, "BERT head", encoder_head(), encoder_batches(), target=2.5)
 
 
+@needs_units
 @torch.no_grad()
 def test_encoder_head_inference(compare):
     (ours, forms), texts = under_autocast(encoder_head().eval()), [x for x, _ in encoder_batches()]
@@ -59,6 +66,7 @@ def test_encoder_head_inference(compare):
     )
 
 
+@needs_units
 @each([*REAL, WORST_CASE])
 @torch.no_grad()
 def test_eval_against_openvino(compare, workload):
