@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from bench import limits, results, sweep
+from bench import accuracy_report, limits, results, sweep
 from bench.contests import Point
 from bench.results import NO_UNITS
 
@@ -118,6 +118,14 @@ def main() -> None:
         sweep=f"{sweep.summary(points)}\n\n{losses(points)}",
         limits=limits.table(read("limits")),
     )
+    accuracy = read("accuracy")
+    fill(
+        "docs/accuracy.md",
+        accuracy=accuracy_report.table(accuracy),
+        continuing=accuracy_report.continuing_table(read("continuing")["rows"]),
+    )
+    fill("docs/deploying.md", compression=accuracy_report.compression_table(accuracy))
+    accuracy_report.chart(accuracy, ROOT / "docs" / "accuracy.png")
     speed_chart(cpu["rows"], ROOT / "docs" / "speed.png")
     sweep_chart(points, ROOT / "docs" / "sweep.png")
 

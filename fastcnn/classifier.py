@@ -4,7 +4,9 @@ import math
 import numbers
 import sys
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import islice
+from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +16,15 @@ from numpy.typing import NDArray
 from fastcnn.datafiles.lines import StrPath
 from fastcnn.packages import require
 from fastcnn.runtime import storage
-from fastcnn.runtime.labels import INDICATOR, SINGLE, Label, Ranking, as_list, check_threshold
+from fastcnn.runtime.labels import (
+    INDICATOR,
+    SINGLE,
+    Label,
+    Labels,
+    Ranking,
+    as_list,
+    check_threshold,
+)
 from fastcnn.runtime.model import MEMORY_BUDGET, Model
 from fastcnn.text.segmenters import Cut
 from fastcnn.training.recipe import SETTINGS, Choices, check_names
@@ -23,7 +33,7 @@ if TYPE_CHECKING:  # each method imports what only it needs, since start-up time
     from fastcnn.runtime.explain import Explanation
     from fastcnn.runtime.metrics import Report
 
-_OWN_PARAMETERS = ("preset", "device", "workers", "verbose")
+_OWN_PARAMETERS = ("preset", "device", "workers", "verbose", "start_from")
 
 
 def _joined(batches: list[NDArray[Any]]) -> NDArray[Any]:
@@ -42,6 +52,7 @@ class Classifier:
         device: by default, a GPU trains when there is one, and a TextCNN predicts on the CPU.
         workers: threads, and processes for jieba and pinyin.
         verbose: report progress on standard error.
+        start_from: a model's folder, or a fitted Classifier, that `fit` teaches new rows.
         settings: any of those in docs/classifier.md, such as `tokenizer`, `epochs` or `seed`.
     """
 
@@ -54,16 +65,19 @@ class Classifier:
         device: str | None = None,
         workers: int | None = None,
         verbose: bool = False,
+        start_from: "StrPath | Classifier | None" = None,
         **settings: Any,
     ) -> None:
         check_names(settings)
         self.preset, self.device, self.workers, self.verbose = preset, device, workers, verbose
+        self.start_from = start_from
         vars(self).update(dict.fromkeys(SETTINGS), **settings)
 
     def fit(
         self,
         texts: Iterable[str],
         labels: Any,
+        sample_weight: Any = None,
         *,
         dev: tuple[Iterable[str], Any] | None = None,
         checkpoint: StrPath | None = None,
@@ -75,25 +89,45 @@ class Classifier:
 
         Args:
             labels: a label for each text; or a list of labels for each; or a matrix of 0 and 1.
+            sample_weight: how much each row counts, relative to the others.
             dev: texts and labels. Without them, some training texts are held out.
             checkpoint: a file that keeps the run's state, for `resume` to continue from.
             tensorboard: a folder for TensorBoard's logs.
             distributed: share the work with the other processes that torchrun started.
         """
         require("scipy", "training")
+        from fastcnn.runtime.examples import read_examples
+        from fastcnn.training.continuing import continue_from
         from fastcnn.training.fit import fit
         from fastcnn.training.machine import Machine
         from fastcnn.training.reporter import Reporter
+        from fastcnn.training.splits import weighted, with_text
 
         choices = Choices(self.preset, {name: getattr(self, name) for name in SETTINGS})
         if resume and checkpoint is None:
             raise ValueError("resume=True needs the checkpoint file to resume from")
         machine = Machine.choose(self.device, self.workers, distributed)
         reporter = Reporter(self.verbose, tensorboard, is_first=machine.rank == 0)
-        self.model_ = fit(
-            texts, labels, dev, choices, machine, reporter, checkpoint, resume, self.device
-        )
+        old = self._starting_model()
+        train, form, columns = read_examples(texts, labels, old.labels if old else None)
+        train = with_text(weighted(train, sample_weight), reporter)
+        if old is None:
+            classes = Labels.of(train.labels, form, columns)
+            self.model_ = fit(
+                train, classes, dev, choices, machine, reporter, checkpoint, resume, self.device
+            )
+        else:
+            new = continue_from(old, train, form, columns, dev, choices, machine.workers, reporter)
+            self.model_ = replace(new, device=self.device)
         return self
+
+    def _starting_model(self) -> Model | None:
+        start, cut = self.start_from, vars(self)["tokenizer"]
+        if start is None or isinstance(start, Classifier):
+            return None if start is None else start.fitted
+        if not isinstance(start, str | PathLike):
+            raise TypeError(f"start_from must be a folder or a Classifier, not {start!r:.60}")
+        return storage.load(start, cut if callable(cut) else None)
 
     def predict(self, texts: Iterable[str], threshold: float | None = None) -> Any:
         """An array of labels; with several labels to a text, the form that `fit` was given.
@@ -238,7 +272,7 @@ class Classifier:
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(dict.fromkeys(SETTINGS), **state)
+        vars(self).update(dict.fromkeys((*_OWN_PARAMETERS, *SETTINGS)), **state)
         if "model_" in state:
             self.model_ = storage.from_saved_form(*state["model_"])
 

@@ -10,6 +10,7 @@ from fastcnn.cli.options import read_options
 from fastcnn.cli.output import say
 from fastcnn.datafiles.layout import Row
 from fastcnn.datafiles.lines import STDIN
+from fastcnn.runtime.labels import Labels
 from fastcnn.runtime.metrics import Report
 
 if TYPE_CHECKING:
@@ -37,15 +38,20 @@ def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
         yield chunk
 
 
+def labels_of(rows: Iterable[Row], known: Labels) -> list[Any]:
+    """As the model has them. Several are a set, since lists of 0 and 1 could pass for a matrix."""
+    names = known.by_name()
+    return [
+        names.get(found, found) if isinstance(found, str) else {names.get(x, x) for x in found}
+        for _, _, found in rows
+    ]
+
+
 def evaluate_rows(classifier: Classifier, rows: Iterable[Row]) -> Report:
-    names, report = classifier.fitted.labels.by_name(), Report(classifier.fitted.labels)
+    known = classifier.fitted.labels
+    report = Report(known)
     for chunk in _chunks(rows):
-        # Sets, since lists of 0 and 1 could be taken for a matrix.
-        labels = [
-            names.get(found, found) if isinstance(found, str) else {names.get(x, x) for x in found}
-            for _, _, found in chunk
-        ]
-        classifier.evaluate([row.text for row in chunk], labels, report)
+        classifier.evaluate([row.text for row in chunk], labels_of(chunk, known), report)
     report.check_labels()
     return report
 

@@ -9,7 +9,7 @@ from typing import Any
 from fastcnn.datafiles.lines import StrPath
 from fastcnn.networks.architecture import TEXTCNN
 from fastcnn.packages import require
-from fastcnn.runtime.examples import read_examples
+from fastcnn.runtime.examples import Examples
 from fastcnn.runtime.labels import Labels
 from fastcnn.runtime.model import Model
 from fastcnn.training import textcnn
@@ -20,7 +20,7 @@ from fastcnn.training.machine import Machine
 from fastcnn.training.objective import Objective
 from fastcnn.training.recipe import Choices
 from fastcnn.training.reporter import Reporter
-from fastcnn.training.splits import Answers, Split, hold_out, read_dev, with_text
+from fastcnn.training.splits import Answers, Split, hold_out, read_dev
 from fastcnn.training.textcnn.blend import blend
 from fastcnn.training.trainer import Trainer
 
@@ -37,8 +37,8 @@ def _fingerprint(learner: Learner, splits: Sequence[Split], machine: Machine) ->
 
 
 def fit(
-    texts: Any,
-    labels: Any,
+    train: Examples,
+    classes: Labels,
     dev: Any,
     choices: Choices,
     machine: Machine,
@@ -47,9 +47,6 @@ def fit(
     resume: bool,
     predict_on: str | None,
 ) -> Model:
-    train, form, columns = read_examples(texts, labels)
-    train = with_text(train, reporter)
-    classes = Labels.of(train.labels, form, columns)
     choices.suit_rows(len(train.texts))
     if dev is None:
         train, held_out = hold_out(train, choices["dev_fraction"], choices["seed"])
@@ -72,11 +69,7 @@ def fit(
 
         learner, ids = characters.prepare(choices, train.texts, classes, machine, reporter)
     recipe, dev_ids = learner.recipe, learner.encode(held_out.texts)
-    if cut := ids.cut + dev_ids.cut:
-        reporter.notice(
-            f"{cut:,} of {len(ids) + len(dev_ids):,} texts are longer than max_length "
-            f"({recipe.max_length:,}), and their ends are not read"
-        )
+    reporter.tell_of_cut_texts(ids.cut + dev_ids.cut, len(ids) + len(dev_ids), recipe.max_length)
     splits = Split(ids, Answers.of(train, classes)), Split(dev_ids, Answers.of(held_out, classes))
     objective = Objective(classes, splits[0].answers, recipe.label_smoothing, recipe.class_weight)
     if classes.is_multi:

@@ -58,7 +58,11 @@ class Objective:
     def loss_for(self, answers: Answers, scale: float, smoothing: float | None = None) -> Loss:
         """`scale` times the sum over these texts, by default with the recipe's smoothing."""
         targets = self.targets(answers.truth, self._smoothing if smoothing is None else smoothing)
-        weights = scale * self.row_weights(answers)[:, None]
+        return self.loss_on(targets, scale * self.row_weights(answers))
+
+    def loss_on(self, targets: Floats, row_weights: Floats) -> Loss:
+        """`targets` are probabilities, [texts, classes]."""
+        weights = row_weights[:, None]
 
         def binary_cross_entropy(logits: Floats) -> tuple[float, Floats]:
             present, absent = weights * targets * self._class_weights, weights * (1 - targets)
@@ -68,7 +72,8 @@ class Objective:
 
         def cross_entropy(logits: Floats) -> tuple[float, Floats]:
             logs = log_softmax(logits)
-            return -float((weights * targets * logs).sum()), weights * (np.exp(logs) - targets)
+            gradient: Any = weights * (np.exp(logs) - targets)
+            return -float((weights * targets * logs).sum()), gradient
 
         return binary_cross_entropy if self.labels.is_multi else cross_entropy
 

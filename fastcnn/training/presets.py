@@ -28,6 +28,7 @@ CHARACTER_MODEL = {
     **{"max_length": 1014, "batch_size": 128, "epochs": 5, "learning_rate": 5e-4},
     **{"optimizer": "muon", "schedule": "linear", "patience": 3, "dev_fraction": 0.05},
 }
+MOST_PAIRS = 100_000
 # No text is met twice, so none can be learned by heart, and each must teach all that it can.
 _ONE_EPOCH = {
     **dict.fromkeys(("dropout", "token_dropout", "pair_dropout", "adversarial"), 0.0),
@@ -37,6 +38,10 @@ _ONE_EPOCH = {
 
 def default_dev_fraction(rows: int) -> float:
     return min(0.05, 2000 / rows)
+
+
+def default_pair_min_count(tokens: int) -> int:
+    return 1 if tokens < 100_000 else 2 if tokens < 500_000 else 4
 
 
 def default_linear_share(rows: int, has_vectors: bool) -> float:
@@ -52,13 +57,12 @@ def default_settings(
     mean_length = tokens / rows
     # A longer text says the same thing more often, so more of it can be hidden.
     token_dropout = min(max(0.06 * math.log2(max(mean_length, 1) / 7), 0.03), 0.4)
-    pair_min_count = 1 if tokens < 100_000 else 2 if tokens < 500_000 else 4
     settings = {
         **{"init": "small", "embed_dim": 128, "kernel_sizes": (1, 2, 3), "padding": 1},
         "num_filters": (128, 96, 64),  # more gain little, and every one costs time in prediction
         **{"optimizer": "adamw", "schedule": "linear", "select": "accuracy", "patience": 8},
         **{"learning_rate": 2e-3, "embedding_learning_rate": 0.05},
-        **{"max_pairs": 100_000, "pair_min_count": pair_min_count},
+        **{"max_pairs": MOST_PAIRS, "pair_min_count": default_pair_min_count(tokens)},
         **{"token_dropout": round(token_dropout, 2), "label_smoothing": 0.0 if is_multi else 0.2},
     }
     if rows < 20_000:

@@ -221,16 +221,20 @@ class Choices:
     def __init__(self, preset: str | None, settings: Mapping[str, Any]) -> None:
         self._settings = _checked(preset, settings)
         self._follows_data = preset is None and self["model"] == TEXTCNN
-        if self._settings.get("max_pairs") == 0:  # asks for a plain TextCNN
-            self._settings.setdefault("linear_share", 0.0)
         self._given = set(self._settings)
 
     def is_given(self, name: str) -> bool:
         return name in self._given
 
+    def changed_from(self, others: Mapping[str, Any]) -> list[str]:
+        """The names of the given settings that have another value there."""
+        given = (name for name in SETTINGS if name in self._given)
+        return [name for name in given if _plain(self[name]) != _plain(others.get(name))]
+
     @property
     def may_have_linear_term(self) -> bool:
-        return bool(self._settings.get("linear_share", self._follows_data))
+        is_plain = self._settings.get("max_pairs") == 0
+        return bool(self._settings.get("linear_share", self._follows_data and not is_plain))
 
     def __getitem__(self, name: str) -> Any:
         return self._settings.get(name, getattr(Recipe, name))
@@ -243,7 +247,8 @@ class Choices:
         if self._follows_data:
             epochs = self._settings.get("epochs")
             defaults = default_settings(rows, tokens, distinct_tokens, is_multi, epochs)
-            defaults["linear_share"] = default_linear_share(rows, self.is_given("vectors"))
+            if self.may_have_linear_term:
+                defaults["linear_share"] = default_linear_share(rows, self.is_given("vectors"))
             self._settings = _overridden(defaults, self._settings)
 
     def recipe(self, **found: Any) -> Recipe:

@@ -2,12 +2,21 @@
 
 import contextlib
 import sys
+import traceback
 import warnings
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import Any
 
 from fastcnn.datafiles.lines import StrPath
 from fastcnn.packages import require
+
+
+def _depth_in_package() -> int:
+    """The `stacklevel` at which the caller's warning names the user's own line."""
+    frames = traceback.walk_stack(sys._getframe(1))
+    names = (frame.f_globals.get("__name__", "") for frame, _ in frames)
+    return 1 + len(list(takewhile(lambda name: name.startswith("fastcnn."), names)))
 
 
 class Reporter:
@@ -30,7 +39,14 @@ class Reporter:
         if self._is_verbose:
             self.say(message)
         elif self._is_first:
-            warnings.warn(message, stacklevel=5)  # the caller of Classifier.fit
+            warnings.warn(message, stacklevel=_depth_in_package())
+
+    def tell_of_cut_texts(self, cut: int, texts: int, max_length: int) -> None:
+        if cut:
+            self.notice(
+                f"{cut:,} of {texts:,} texts are longer than max_length ({max_length:,}), and "
+                "their ends are not read"
+            )
 
     @contextlib.contextmanager
     def following(self, first_step: int, steps: int) -> Iterator[None]:

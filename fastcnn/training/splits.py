@@ -1,14 +1,14 @@
 """The examples to train on, and those to judge by."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastcnn.runtime.examples import Examples, read_examples
-from fastcnn.runtime.labels import Label, Labels
+from fastcnn.runtime.labels import Label, Labels, as_list
 from fastcnn.text.ragged import Ragged
 from fastcnn.training.reporter import Reporter
 
@@ -48,6 +48,25 @@ class Split:
 
     def take(self, rows: NDArray[np.int64]) -> "Split":
         return Split(self.texts.take(rows), self.answers.take(rows))
+
+
+def weighted(train: Examples, sample_weight: Any) -> Examples:
+    """Without the rows of weight 0, and with the others' weights at a mean of 1."""
+    if sample_weight is None:
+        return train
+    try:
+        weights = np.array(as_list(sample_weight, "sample_weight"), np.float64)
+    except ValueError as error:
+        raise ValueError(f"sample_weight must hold numbers: {error}") from None
+    if weights.shape != (len(train.texts),):
+        raise ValueError(
+            f"there are {len(train.texts):,} texts but {weights.size:,} sample weights"
+        )
+    if not (np.isfinite(weights).all() and (weights >= 0).all() and weights.any()):
+        raise ValueError("sample_weight must be finite, never negative, and not all zero")
+    weights /= weights.max()
+    weights /= weights[weights > 0].mean()
+    return replace(train, weights=weights.astype(np.float32)).take(weights.nonzero()[0].tolist())
 
 
 def with_text(train: Examples, reporter: Reporter) -> Examples:

@@ -40,7 +40,7 @@ def _unit_rows(matrix: csr_array, emphasis: Floats) -> tuple[csr_array, Floats]:
     return _with_values(matrix, values / np.repeat(norms, np.diff(matrix.indptr))), norms
 
 
-def _rarity(holders: Any, texts: int) -> Floats:
+def rarity(holders: Any, texts: int) -> Floats:
     """Inverse document frequency, for features that `holders` of the `texts` have."""
     return (np.log((1 + texts) / (1 + np.minimum(holders, texts))) + 1).astype(np.float32)
 
@@ -58,45 +58,52 @@ def _spellings(vocabulary: Vocabulary) -> csr_array:
     return _rows_of(np.array(pieces, np.int32), counts, len(numbers))
 
 
-class LinearModels:
-    """Fits both models to any of `texts`. A model is its weights, [ids, classes].
+class Bags:
+    """Texts as `counts` of their tokens and pairs, [texts, ids].
 
-    Unlike the weights that are saved, a pair's here leaves out its first token's.
+    Weights for them are [ids, classes]. Unlike those saved, a pair's leaves out its first token's.
     """
 
     def __init__(self, vocabulary: Vocabulary, texts: Ragged) -> None:
-        self._tokens, self._firsts = len(vocabulary.tokens), vocabulary.first_tokens()
-        self._spellings, self._scales = _spellings(vocabulary), length_scales(texts.lengths)
         # Each id stands for itself and, if it is a pair, for its first token too.
         ids = np.arange(len(vocabulary), dtype=np.int32)
-        is_meant = np.stack([ids > UNKNOWN, ids >= self._tokens], 1)
-        meant = np.stack([self._firsts, ids], 1)[is_meant]
+        is_meant = np.stack([ids > UNKNOWN, ids >= len(vocabulary.tokens)], 1)
+        meant = np.stack([vocabulary.first_tokens(), ids], 1)[is_meant]
         self._meanings = _rows_of(meant, is_meant.sum(1), len(ids))
-        self._counts = _rows_of(texts.ids, texts.lengths, len(ids)) @ self._meanings
+        self.counts = _rows_of(texts.ids, texts.lengths, len(ids)) @ self._meanings
+        self.scales = length_scales(texts.lengths)
 
     def saved(self, weights: Floats) -> Floats:
         """The weights as the linear term holds them."""
         return self._meanings @ weights
 
     def scores(self, weights: Floats, rows: NDArray[np.int64]) -> Floats:
-        return self._counts[rows] @ weights * self._scales[rows, None]
+        return self.counts[rows] @ weights * self.scales[rows, None]
+
+
+class LinearModels(Bags):
+    """Fits the weights of both models to any of the texts."""
+
+    def __init__(self, vocabulary: Vocabulary, texts: Ragged) -> None:
+        super().__init__(vocabulary, texts)
+        self._tokens, self._spellings = len(vocabulary.tokens), _spellings(vocabulary)
 
     def fit(self, rows: NDArray[np.int64], targets: Floats, row_weights: Floats) -> list[Floats]:
         """`targets` are [rows, classes] of 0 and 1."""
-        counts, weighted = self._counts[rows], targets * row_weights[:, None]
+        counts, weighted = self.counts[rows], targets * row_weights[:, None]
         holders = np.bincount(counts.indices, minlength=counts.shape[1])
-        emphasis = _rarity(holders, len(rows)) ** _RARITY_POWER * (holders > 0)
+        emphasis = rarity(holders, len(rows)) ** _RARITY_POWER * (holders > 0)
         emphasis *= self._skew(counts, weighted, holders > 0) ** _SKEW_POWER
         emphasis[self._tokens :] *= _PAIR_EMPHASIS
         features, norms = _unit_rows(counts, emphasis)
-        pieces, _ = _unit_rows(self._spellings, _rarity(self._spellings.T @ holders, len(rows)))
+        pieces, _ = _unit_rows(self._spellings, rarity(self._spellings.T @ holders, len(rows)))
         centred = targets - weighted.sum(0) / (row_weights.sum() + _TINY)
         models = (
             self._ridge(features, pieces, centred, row_weights),
             self._bayes(features, weighted),
         )
         # Prediction divides by the square root of a text's length, which is nearly as its norm is.
-        emphasis *= (1 / self._scales[rows]).sum() / norms.sum()
+        emphasis *= (1 / self.scales[rows]).sum() / norms.sum()
         return [weights * emphasis[:, None] for weights in models]
 
     @staticmethod
