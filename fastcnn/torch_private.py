@@ -34,6 +34,11 @@ def compiler_needs_one_graph() -> bool:
     return bool(tracer.one_graph or tracer.error_on_graph_break)
 
 
+def is_compiled_wrapper(layer: Any) -> bool:
+    """Whether `torch.compile` made it, around another module."""
+    return "_orig_mod" in layer._modules
+
+
 def under_any_autocast() -> bool:
     return torch._C._is_any_autocast_enabled()
 

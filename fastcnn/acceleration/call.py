@@ -65,11 +65,14 @@ class Call(TorchFunctionMode):
         self._script: Script | None = None  # the one that is being repeated or written
         self._written: set[int] = set()  # by `effects.memory_of`
         self._tables: dict[Site, Tensor] = {}  # that a fused backward pass would read
+        self._unused: set[Node] = set()  # watched maxima that no step has taken yet
         self._context = torch_private.autograd_context()
         self._defers_all = plan.calls == 1 and not torch.is_grad_enabled()
 
     def __torch_function__(self, func: Func, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if torch.compiler.is_compiling():  # a part of the model that is compiled on its own
+            return func(*args, **kwargs)
         if func in effects.QUERIES:
             with torch_private.subclasses_ignored() if Deferred in types else _NOTHING:
                 return func(*args, **kwargs)
@@ -86,6 +89,7 @@ class Call(TorchFunctionMode):
         step = Step(func, args, kwargs, self._nodes)
         if not step.nodes and func not in STARTS:
             return self._run(func, args, kwargs)
+        self._unused.difference_update(step.nodes)
         if not in_sight:
             return self._run_out_of_sight(step)
         if func in effects.IMITATED and (others := effects.with_stand_in(func, args, step.nodes)):
@@ -97,6 +101,8 @@ class Call(TorchFunctionMode):
         self._fuse()
         kept = [node for node in self._nodes.values() if node.is_open()]
         self._give_up(kept, "the model keeps or returns its output")
+        for node in self._unused.difference(kept):  # compiled code or C++ may have taken it
+            self.findings.urgent |= node.description.sites
         for site, table in self._tables.items():
             if self._written and effects.memory_of(table) in self._written:
                 self.findings.obstacles.setdefault(site, "forward changes its table in place")
@@ -211,6 +217,8 @@ class Call(TorchFunctionMode):
         if defers:
             return self._play(line)
         if results:
+            if type(descriptions[0]) is Pooled:
+                self._unused.add(results[0])
             return self._play(line, self._watched(step))
         return self._play(line, [self._run(func, step.args, step.kwargs)])
 

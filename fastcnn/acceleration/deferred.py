@@ -164,6 +164,7 @@ class Deferred(Tensor):
         return tensor
 
     @classmethod
+    @torch_private.never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for tensor in tensors_in((args, kwargs)):
             if isinstance(tensor, Deferred):

@@ -4,6 +4,7 @@
 """
 
 import copy
+import sys
 import threading
 from collections.abc import Callable, Hashable
 from functools import partial
@@ -59,7 +60,7 @@ def install(model: nn.Module, report: Report, kernels: Kernels) -> None:
     """Parts get their own `forward` too, since other methods than the model's may call them."""
     for layer in model.modules():
         layer.__class__ = FUSED_TWINS.get(type(layer), type(layer))
-        if isinstance(layer, torch.jit.ScriptModule):
+        if isinstance(layer, torch.jit.ScriptModule) or torch_private.is_compiled_wrapper(layer):
             continue
         own = vars(layer).get("forward")
         if isinstance(own, Bound):
@@ -160,17 +161,22 @@ class Followed(_Forward):
         super().__init__(own)
         self.report, self.kernels = report, kernels
         self.plans: dict[Hashable, Plan] = {}
-        self.fuses = [True, True]  # in eval and in training, for all that is known
+        self.fuses = {False: True, True: True}  # by `training`, for all that is known
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "plans": {}}  # they know the parameters by their ids
 
     def __call__(self, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        forward = self.written(layer)
         if torch.compiler.is_compiling():
             if self.fuses[layer.training] and _stays_eager(layer, self.report):
-                return _run_eagerly(self, layer, *args, **kwargs)
-            return forward(*args, **kwargs)
+                return _run_eagerly(self._enter, layer, args, kwargs)
+            return self.written(layer)(*args, **kwargs)
+        if "torch._dynamo" in sys.modules:  # it may have skipped this frame, and take up the next
+            return _run_eagerly(self._enter, layer, args, kwargs)
+        return self._enter(layer, args, kwargs)
+
+    def _enter(self, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        forward = self.written(layer)
         if _thread.inside or not backends.wanted():
             return forward(*args, **kwargs)
         _thread.inside = True
@@ -227,8 +233,8 @@ def _stays_eager(layer: nn.Module, report: Report) -> bool:
 
 
 @torch_private.never_compiled
-def _run_eagerly(function: Followed, /, *args: Any, **kwargs: Any) -> Any:
-    return function(*args, **kwargs)
+def _run_eagerly(function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args)
 
 
 def _setting_in_the_way() -> str | None:

@@ -1,6 +1,9 @@
 """What `accelerate` says about a model. `torch.save(model)` records this module's name."""
 
+import inspect
+import traceback
 import warnings
+from itertools import takewhile
 
 from torch import nn
 
@@ -32,9 +35,16 @@ class Report:
     def _warn(self, subject: str, details: str) -> None:
         if self._is_new(subject):
             message = f"fastcnn.accelerate fused nothing in {subject}, which runs as written"
-            warnings.warn(message + details, RuntimeWarning, stacklevel=8)
+            warnings.warn(message + details, RuntimeWarning, stacklevel=_depth_of_the_caller())
 
     def _is_new(self, text: str) -> bool:
         is_new = text not in self.said
         self.said.add(text)
         return is_new
+
+
+def _depth_of_the_caller() -> int:
+    """The first frame that is neither fastcnn's nor PyTorch's, as `stacklevel` counts."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    packages = (frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames)
+    return sum(1 for _ in takewhile({"fastcnn", "torch"}.__contains__, packages))

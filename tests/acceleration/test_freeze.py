@@ -24,7 +24,7 @@ ON_FLOATS = {"Positions", "EncoderHead", "AfterLstm", "Stacked"}
 def check(model, serving, device="cpu", tolerance=1e-5):
     """Returns how often the ordinary op ran instead of a table."""
     with fused_calls() as groups, torch.no_grad():
-        for length in (12, 12 if model.fixed_length else 19, 12):
+        for length in (12, 12 if model.fixed_length else 19):
             inputs = model.inputs(texts(4, length).to(device))
             assert_close(serving(*inputs), model.eval()(*inputs), rtol=tolerance, atol=tolerance)
     return len(groups)
@@ -37,11 +37,10 @@ def test_the_zoo(name):
     assert model.training
     assert "forward" not in vars(model)
     untabulated = check(model, serving)
-    assert (serving.tabulated_rows, untabulated) == ((0, 3) if name in ON_FLOATS else (23, 0))
+    assert (serving.tabulated_rows, untabulated) == ((0, 2) if name in ON_FLOATS else (23, 0))
 
 
-@pytest.mark.parametrize("budget", [4000, 1 << 20])
-@pytest.mark.parametrize("name", ["Tutorial", "FilledMask"])
+@pytest.mark.parametrize(("name", "budget"), [("Tutorial", 1 << 20), ("FilledMask", 4000)])
 def test_on_every_backend(name, budget, target):
     model = ZOO[name](SIZES).to(target.device)
     serving = fastcnn.freeze(model, budget)

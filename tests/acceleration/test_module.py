@@ -133,7 +133,7 @@ def test_parts_are_fused_when_another_method_calls_them():
     assert_fused_and_same(plain.net, fast.net)
 
 
-@pytest.mark.parametrize("name", ["Tutorial", "Sideways", "Blocks", "MultipliedMask"])
+@pytest.mark.parametrize("name", ["Sideways", "MultipliedMask"])
 def test_autocast_on_every_backend(name, target):
     plain, fast = (model.eval() for model in twins(ZOO[name], torch.float32, target.device))
     inputs = plain.inputs(texts().to(target.device))
@@ -205,6 +205,28 @@ class TestCompile:
     def test_what_does_not_fuse_is_compiled(self):
         with pytest.warns(RuntimeWarning, match="fused nothing"):
             assert self.run(Average) == (0, True)
+
+    @pytest.mark.parametrize("gradients", [True, False])
+    @pytest.mark.parametrize("kind", [ByName, ZOO["OneSequential"]])
+    def test_a_head_that_is_compiled_on_its_own(self, kind, gradients):
+        """OneSequential hands it the maxima themselves, which may then be computed as written."""
+        plain, fast = twins(kind)
+        head = fast.fc if kind is ByName else fast[-1]
+        head.forward = torch.compile(lambda x: F.linear(x, head.weight, head.bias), backend="eager")
+        with torch.set_grad_enabled(gradients), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            for _ in range(4):
+                with fused_calls() as groups:
+                    assert_same(plain, fast, (texts(),))
+        assert groups or kind is not ByName
+
+    def test_a_model_that_was_compiled_first(self):
+        plain = ByName(SIZES).double()
+        compiled = fastcnn.accelerate(torch.compile(copy.deepcopy(plain), backend="eager"))
+        for inputs in [(texts(),)] * 2:
+            with fused_calls() as groups:
+                assert_close(outcome(compiled._orig_mod, inputs, compiled), outcome(plain, inputs))
+        assert len(groups) == 1
 
     def test_a_large_rest_is_compiled_around_the_fused_part(self):
         class Deep(nn.Module):

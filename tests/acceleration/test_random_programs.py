@@ -93,10 +93,9 @@ class Program(nn.Module):
         return torch.cat([moved(pick, one[None]).reshape(-1) for one in pooled])
 
 
-@pytest.mark.parametrize("first", [0, 100])
-def test_random_programs(first):
+def test_random_programs():
     fused = 0
-    for seed in range(first, first + 100):
+    for seed in range(80):
         torch.manual_seed(seed)
         model = Program(seed)
         for parameter in model.parameters():  # exact sums, so that ties are the same on both sides

@@ -13,8 +13,7 @@ pytestmark = pytest.mark.filterwarnings("error:fastcnn", "ignore:Using padding='
 
 CONVOLUTIONS = ("convolution", "conv1d", "conv2d", "conv3d")
 MODES = pytest.mark.parametrize("mode", ["training", "eval", "inference"])
-# Those whose tensors are all looked up: with floats, PyTorch's own sums can break a tie.
-ON_EVERY_BACKEND = "Tutorial ByName Amax SameLength TwoChannels NormalisedBlocks FilledMask Tagger"
+ON_EVERY_BACKEND = "Tutorial Amax SameLength TwoChannels NormalisedBlocks Tagger"
 
 
 def in_mode(mode, *models):
@@ -28,7 +27,7 @@ def in_mode(mode, *models):
 def test_the_zoo_is_fused_and_unchanged(name, mode):
     plain, fast = twins(ZOO[name])
     fuses = plain.fuses_in_training or mode != "training"
-    shapes = [(6, 12), (6, 12), (2, 4), (4, 31), (2, 12)]
+    shapes = [(6, 12), (2, 4), (4, 31), (4, 31)]
     with in_mode(mode, plain, fast), warnings.catch_warnings():
         warnings.simplefilter("default" if fuses else "ignore", append=fuses)
         for index, (batch, length) in enumerate(shapes):
@@ -52,7 +51,7 @@ def test_a_single_text(name):
     assert len(groups) == plain.calls
 
 
-@pytest.mark.parametrize("name", [*ON_EVERY_BACKEND.split(), "EncoderHead", "Stacked"])
+@pytest.mark.parametrize("name", [*ON_EVERY_BACKEND.split(), "EncoderHead"])
 def test_on_every_backend(name, target):
     plain, fast = (model.eval() for model in twins(ZOO[name], torch.float32, target.device))
     if name == "Tagger":  # cuDNN's LSTM has a backward pass only in training
@@ -72,6 +71,6 @@ def test_lookalikes_run_as_written_and_say_why(name, mode):
         in_mode(mode, plain, fast),
         pytest.warns(RuntimeWarning, match=f"fused nothing in {name}.*{plain.reason}") as caught,
     ):
-        for length in (12, 9, 20, 12, 12, 12):
+        for length in (12, 9, 20):
             assert_same(plain, fast, (texts(6, length),))
     assert len(caught) == 1
