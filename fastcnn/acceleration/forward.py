@@ -72,7 +72,7 @@ def install(model: nn.Module, report: Report, kernels: Kernels) -> None:
         if isinstance(layer, _ATTENTION) or type(layer) in FUSED_TWINS.values():
             Bound(Unfollowed(own), layer).attach()
         elif layer is model or _has_findable_parts(layer):
-            Bound(Followed(own, report, kernels), layer).attach()
+            Bound(Followed(own, _outline(layer), report, kernels), layer).attach()
 
 
 def could_fuse(model: nn.Module) -> bool:
@@ -157,9 +157,15 @@ class Unfollowed(_Forward):
 class Followed(_Forward):
     """Runs a layer's `forward` under a `Call`, unless one is under way."""
 
-    def __init__(self, own: Callable[..., Any] | None, report: Report, kernels: Kernels) -> None:
+    def __init__(
+        self,
+        own: Callable[..., Any] | None,
+        outline: tuple[str, bool, bool],
+        report: Report,
+        kernels: Kernels,
+    ) -> None:
         super().__init__(own)
-        self.report, self.kernels = report, kernels
+        self.outline, self.report, self.kernels = outline, report, kernels
         self.plans: dict[Hashable, Plan] = {}
         self.fuses = {False: True, True: True}  # by `training`, for all that is known
 
@@ -168,7 +174,7 @@ class Followed(_Forward):
 
     def __call__(self, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            if self.fuses[layer.training] and _stays_eager(layer, self.report):
+            if self.fuses[layer.training] and _stays_eager(*self.outline):
                 return _run_eagerly(self._enter, layer, args, kwargs)
             return self.written(layer)(*args, **kwargs)
         if "torch._dynamo" in sys.modules:  # it may have skipped this frame, and take up the next
@@ -189,7 +195,7 @@ class Followed(_Forward):
         self, layer: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
     ) -> Any:
         if obstacle := _setting_in_the_way():
-            self.report.of_setting(layer, obstacle)
+            self.report.of_setting(type(layer).__name__, obstacle)
             return forward(*args, **kwargs)
         kind = kind_of_call(layer, args, kwargs)
         if (plan := self.plans.get(kind)) is None:
@@ -214,8 +220,17 @@ class Followed(_Forward):
         return result
 
 
+def _outline(layer: nn.Module) -> tuple[str, bool, bool]:
+    """The arguments of `_stays_eager`, to which the compiler can pass only constants."""
+    _, *parts = layer.modules()
+    linear = sum(isinstance(part, nn.Linear) for part in parts)
+    callable_parts = (part for part in parts if type(part).forward is not nn.Module.forward)
+    has_followed_parts = any(map(_has_findable_parts, callable_parts))
+    return type(layer).__name__, linear >= _LINEAR_LAYERS_OF_AN_ENCODER, has_followed_parts
+
+
 @torch_private.constant_when_compiled
-def _stays_eager(layer: nn.Module, report: Report) -> bool:
+def _stays_eager(name: str, is_encoder: bool, has_followed_parts: bool) -> bool:
     """The compiler cannot trace a `Call`, and on a TextCNN it gains far less than the kernels do.
 
     A model that is mostly something else, such as an encoder under a head, is left to it.
@@ -223,13 +238,11 @@ def _stays_eager(layer: nn.Module, report: Report) -> bool:
     if torch.compiler.is_exporting():
         return False
     if torch_private.compiler_needs_one_graph():
-        report.of_setting(layer, "torch.compile(fullgraph=True)")
+        Report(verbose=False).of_setting(name, "torch.compile(fullgraph=True)")
         return False
-    if sum(isinstance(part, nn.Linear) for part in layer.modules()) < _LINEAR_LAYERS_OF_AN_ENCODER:
-        return True
-    if not any(isinstance(vars(part).get("forward"), Bound) for part in list(layer.modules())[1:]):
-        report.of_setting(layer, "torch.compile, for the sake of its many linear layers")
-    return False
+    if is_encoder and not has_followed_parts:
+        Report(verbose=False).of_setting(name, "torch.compile, for the sake of its linear layers")
+    return not is_encoder
 
 
 @torch_private.never_compiled

@@ -29,8 +29,8 @@ class Report:
             reason = reasons[0] if reasons else "no convolution leads to a global max"
             self._warn(subject, f" ({reason})")
 
-    def of_setting(self, model: nn.Module, obstacle: str) -> None:
-        self._warn(f"{type(model).__name__} under {obstacle}", "")
+    def of_setting(self, name: str, obstacle: str) -> None:
+        self._warn(f"{name} under {obstacle}", "")
 
     def _warn(self, subject: str, details: str) -> None:
         if self._is_new(subject):
