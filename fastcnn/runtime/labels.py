@@ -163,7 +163,7 @@ class Labels:
 
     def best(self, logits: NDArray[np.float32]) -> NDArray[np.intp]:
         """Each text's class number: the likeliest, unless cut-offs favour another."""
-        return self._margins(logits).argmax(1)
+        return (self._margins(logits) if self.cutoffs else logits).argmax(1)
 
     def chosen(self, logits: NDArray[np.float32], threshold: float | None = None) -> Mask:
         """The labels that each text gets.
