@@ -4,7 +4,6 @@ import csv
 import io
 
 import numpy as np
-import torch
 
 from fastcnn.cli.demo import SAMPLE
 from fastcnn.datafiles.dataset import read_training_file
@@ -18,8 +17,9 @@ OPTIONS = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL.items(
 
 
 def same_weights(first, second):
-    ours, theirs = (classifier.fitted.network.state_dict() for classifier in (first, second))
-    return all(torch.equal(ours[name], theirs[name]) for name in ours)
+    """Taking `fitted.network` would move a shared model's predictions to torch."""
+    ours, theirs = (classifier.fitted.weights() for classifier in (first, second))
+    return all(np.array_equal(ours[name], theirs[name]) for name in ours)
 
 
 def rows_of(output):
