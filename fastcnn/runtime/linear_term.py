@@ -29,5 +29,7 @@ def with_linear_term(
     if LINEAR not in arrays:
         return logits
     rows = [row[row != PAD] for row in ids]
-    terms = [arrays[LINEAR][row].sum(0) * length_scales(len(row)) for row in rows]
-    return np.where(has_known_token(ids)[:, None], logits + terms, arrays[PRIOR])
+    terms = [arrays[LINEAR][row].sum(0, np.float64) * length_scales(len(row)) for row in rows]
+    return np.where(
+        has_known_token(ids)[:, None], logits + np.array(terms, np.float32), arrays[PRIOR]
+    )

@@ -132,8 +132,7 @@ def test_contributions_and_bias_sum_to_the_logit(fitted, label):
         assert found.label == (label or fitted.classes_[row.argmax()])
         total = found.bias + sum(phrase.contribution for phrase in found.phrases)
         logit = row[list(fitted.classes_).index(found.label)]
-        # The linear term takes a long text's logits into the hundreds, where float32 is coarser.
-        assert total == pytest.approx(logit, abs=1e-4, rel=5e-6)
+        assert total == pytest.approx(logit, abs=1e-4)
         assert all(phrase.text == text[phrase.start : phrase.end] for phrase in found.phrases)
 
 
