@@ -91,7 +91,7 @@ def test_the_librarys_product_sums_in_float32():
         (torch.float16, AMX, {"projected"}),
         (torch.float32, AMX, {"projected"}),
     ],
-    ids=str,
+    ids=lambda value: "+".join(sorted(value)) if isinstance(value, set) else str(value),
 )
 def test_the_cost_model_rounds_only_bfloat16_and_only_with_units(dtype, speedup, expected):
     case = make_case(512, 20, 300, 256, (3,), (64,), draw=torch.randn)
