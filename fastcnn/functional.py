@@ -79,10 +79,14 @@ def conv_pool_windows(
     sparse: bool = False,
     static_table: Tensor | None = None,
     activation: Activation = "relu",
+    keeps_rows: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """The features and each one's window. With no ids, `table` is the float input."""
+    """The features and each one's window. With no ids, `table` is the float input.
+
+    `keeps_rows` lets a table that has no second channel change before the backward pass.
+    """
     check_activation(activation)
-    options = (padding, padding_idx, sparse, static_table, is_relu(activation))
+    options = (padding, padding_idx, sparse, static_table, is_relu(activation), keeps_rows)
     source, inner = (table, 2) if ids is None else (ids, 1)
     if not isinstance(source, Tensor) or source.dim() <= inner + 1:
         features, windows = _conv_pool(ids, table, weights, biases, lengths, *options)
@@ -104,6 +108,7 @@ def _conv_pool(
     sparse: bool,
     static_table: Tensor | None,
     relu: bool,
+    keeps_rows: bool,
 ) -> tuple[Tensor, Tensor]:
     ids = _check_source(ids, table, static_table, padding_idx)
     device = table.device
@@ -131,7 +136,7 @@ def _conv_pool(
     if static_table is not None and static_table.requires_grad:
         raise ValueError("static_table is a frozen channel, but it has requires_grad=True")
     pad_row = -1 if padding_idx is None else padding_idx % table.shape[0]
-    options = Options(backend, sides, dtype, pad_row, sparse, relu)
+    options = Options(backend, sides, dtype, pad_row, sparse, relu, keeps_rows)
     return differentiable(options, ids, lengths, static_table, table, *weights, *all_biases)
 
 

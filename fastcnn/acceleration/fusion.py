@@ -59,7 +59,8 @@ class Kernels:
             _, table, ids = distinct_vectors(source)
             return pool(ids, table, *filters)[0]
         options = (lookup.padding_idx, lookup.sparse)
-        return pool(source.ids(), _table(lookup), *filters, *options)[0]
+        # nn.Embedding copies its rows, so its table may change before the backward pass.
+        return pool(source.ids(), _table(lookup), *filters, *options, keeps_rows=True)[0]
 
     def of_layers(self, *args: Any, **kwargs: Any) -> Tensor:
         """What the model's own call of `fused_features` gives."""

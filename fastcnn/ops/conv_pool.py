@@ -166,6 +166,39 @@ class Options(NamedTuple):
     padding_idx: int
     sparse: bool
     relu: bool
+    keeps_rows: bool  # copy the rows that were read, so that the table may change before backward
+
+
+def _rows_read(ids: Tensor, table: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Ids that cover the texts, a copy of their rows, and the texts as places in that copy."""
+    if ids.is_cpu:
+        listed, places = ids.unique(return_inverse=True)
+    else:  # finding the distinct ones would wait for the GPU
+        listed, places = ids.flatten(), torch.arange(ids.numel(), device=ids.device).view(ids.shape)
+    return listed, table.index_select(0, listed), places
+
+
+def _backward_from_copy(
+    run: Callable[[ConvInputs, Wanted], Gradients],
+    inputs: ConvInputs,
+    wanted: Wanted,
+    copied: Sequence[Tensor],
+) -> Gradients:
+    """Only the filters' gradients depend on the table's values. They come from `_rows_read`."""
+    listed, rows, places = copied
+    if torch.is_grad_enabled():  # second derivatives flow on to the table
+        pad = wanted.padding_idx if wanted.padding_idx >= 0 else None
+        live = torch.nn.functional.embedding(
+            listed, inputs.table, pad, sparse=wanted.table == "sparse"
+        )
+        rows = rows + (live - live.detach())
+    of_filters = run(
+        inputs._replace(ids=places, table=rows), wanted._replace(table="none", padding_idx=-1)
+    )
+    if wanted.table == "none":
+        return of_filters
+    of_table = run(inputs, wanted._replace(weights=(False,) * len(wanted.weights), biases=False))
+    return of_filters._replace(table=of_table.table, rows=of_table.rows)
 
 
 class ConvPool(torch.autograd.Function):
@@ -187,7 +220,11 @@ class ConvPool(torch.autograd.Function):
         features, windows = forward(
             options.backend, inputs, biases, lengths, options.dtype, options.relu
         )
-        ctx.save_for_backward(windows, ids, table, static_table, *weights)
+        if options.keeps_rows and ids is not None and ids.numel():
+            ctx.table = table  # saving it would forbid edits in place
+            ctx.save_for_backward(windows, ids, None, None, *weights, *_rows_read(ids, table))
+        else:
+            ctx.save_for_backward(windows, ids, table, static_table, *weights)
         ctx.mark_non_differentiable(windows)
         ctx.set_materialize_grads(False)
         return features, windows
@@ -197,14 +234,26 @@ class ConvPool(torch.autograd.Function):
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
         options: Options = ctx.options
-        windows, ids, table, static_table, *weights = ctx.saved_tensors
+        windows, ids, table, static_table, *rest = ctx.saved_tensors
+        widths = len(options.padding) // 2
+        weights, copied = rest[:widths], rest[widths:]
+        table = ctx.table if copied else table
         _, _, _, _, need_table, *needs = ctx.needs_input_grad
-        need_weights, need_biases = tuple(needs[: len(weights)]), needs[len(weights) :]
+        need_weights, need_biases = tuple(needs[:widths]), needs[widths:]
         form: TableGradient = "none" if not need_table else "sparse" if options.sparse else "dense"
         wanted = Wanted(form, options.padding_idx, need_weights, any(need_biases))
         inputs = ConvInputs(ids, table, static_table, weights, options.padding)
-        run = _traced_backward if is_traced(grad) else _backward
-        grads = run(backward_backend(options.backend), inputs, grad, windows, wanted)
+        backward = _traced_backward if is_traced(grad) else _backward
+        backend = backward_backend(options.backend)
+        if copied:
+            grads = _backward_from_copy(
+                lambda read, asked: backward(backend, read, grad, windows, asked),
+                inputs,
+                wanted,
+                copied,
+            )
+        else:
+            grads = backward(backend, inputs, grad, windows, wanted)
 
         table_grad = grads.table
         if table_grad is not None and grads.rows is not None:

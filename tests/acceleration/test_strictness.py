@@ -141,6 +141,28 @@ def test_between_convolution_and_head(name):
     assert fusions(variant(pool=pool)) == expected
 
 
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("reach", [lambda table: table.data, lambda table: table], ids=["data", ""])
+def test_a_table_that_its_owner_changes_before_the_backward_pass(reach, create_graph, sparse):
+    def gradients(model, ids):
+        torch.manual_seed(0)
+        model.embedding.sparse, parameters = sparse, list(model.parameters())
+        loss = model(ids).square().sum()
+        with torch.no_grad():
+            reach(model.embedding.weight).mul_(-0.9)
+        found = torch.autograd.grad(loss, parameters, create_graph=create_graph)
+        if create_graph:
+            found += torch.autograd.grad(sum(g.square().sum() for g in found[1:]), parameters)
+        return [gradient.to_dense() for gradient in found]
+
+    plain, fast = twins(Base)
+    for ids in (texts() for _ in range(3)):
+        with fused_calls() as groups:
+            assert_close(gradients(fast, ids), gradients(plain, ids), rtol=1e-11, atol=1e-11)
+    assert [type(branch.source).__name__ for branch in groups[0].branches] == IDS
+
+
 def test_a_table_that_changes_after_the_max_and_before_the_backward_pass():
     def forward(self, ids):
         logits = Base.forward(self, ids)
