@@ -27,12 +27,18 @@ class LinearTerm(nn.Module):
         if ids.is_floating_point():
             raise TypeError("the linear term needs ids; call filters_only() to score vectors")
         ids = ids.long()
-        is_token = (ids != PAD).to(self.weight.dtype)
+        # Float32 would lose digits over a long text. Apple's GPUs have nothing wider.
+        wide = torch.float32 if ids.is_mps else torch.float64
+        is_token = (ids != PAD).to(wide)
         if torch.compiler.is_exporting() or not ids.numel():  # ONNX would get a loop over texts
-            sums = (self.weight[ids] * is_token[..., None]).sum(1)
+            sums = (self.weight[ids].to(wide) * is_token[..., None]).sum(1)
         else:
-            sums = nn.functional.embedding_bag(ids, self.weight, mode="sum", padding_idx=PAD)
-        term = sums * is_token.sum(1, keepdim=True).clamp(min=1).rsqrt()
+            distinct, places = ids.unique(return_inverse=True)
+            rows = self.weight[distinct].to(wide)
+            sums = nn.functional.embedding_bag(
+                places, rows, mode="sum", per_sample_weights=is_token
+            )
+        term = (sums / is_token.sum(1, keepdim=True).clamp(min=1).sqrt()).to(self.weight.dtype)
         return torch.where((ids > UNKNOWN).any(1, keepdim=True), logits + term, self.prior)
 
 

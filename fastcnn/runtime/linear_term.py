@@ -29,7 +29,7 @@ def with_linear_term(
     if LINEAR not in arrays:
         return logits
     rows = [row[row != PAD] for row in ids]
-    terms = [arrays[LINEAR][row].sum(0, np.float64) * length_scales(len(row)) for row in rows]
+    terms = [arrays[LINEAR][row].sum(0, np.float64) / max(len(row), 1) ** 0.5 for row in rows]
     return np.where(
         has_known_token(ids)[:, None], logits + np.array(terms, np.float32), arrays[PRIOR]
     )

@@ -25,7 +25,7 @@ struct LinearTerm {
       std::copy_n(prior, classes, logits);
       return;
     }
-    const float scale = 1 / std::sqrt(float(count));
+    const double scale = 1 / std::sqrt(double(count));
     int64_t first = 0;
     for (; first + 8 <= classes; first += 8) add<8>(ids, count, first, scale, logits);
     for (; first + 4 <= classes; first += 4) add<4>(ids, count, first, scale, logits);
@@ -34,23 +34,16 @@ struct LinearTerm {
   }
 
  private:
-  // Tokens that are summed in float. A whole long text would lose digits that way.
-  static constexpr int64_t kRun = 32;
-
   // A fixed number of classes at a time, so that their sums stay in registers.
   template <int Classes, class Id>
-  void add(const Id* ids, int64_t count, int64_t first, float scale, float* logits) const {
-    double totals[Classes] = {};
-    for (int64_t start = 0; start < count; start += kRun) {
-      float sums[Classes] = {};
-      for (int64_t i = start; i < std::min(start + kRun, count); ++i) {
-        const float* row = weight + ids[i] * classes + first;
+  void add(const Id* ids, int64_t count, int64_t first, double scale, float* logits) const {
+    double sums[Classes] = {};  // float would lose digits over a long text
+    for (int64_t i = 0; i < count; ++i) {
+      const float* row = weight + ids[i] * classes + first;
 #pragma GCC unroll 8
-        for (int c = 0; c < Classes; ++c) sums[c] += row[c];
-      }
-      for (int c = 0; c < Classes; ++c) totals[c] += sums[c];
+      for (int c = 0; c < Classes; ++c) sums[c] += row[c];
     }
-    for (int c = 0; c < Classes; ++c) logits[first + c] += float(scale * totals[c]);
+    for (int c = 0; c < Classes; ++c) logits[first + c] += float(scale * sums[c]);
   }
 };
 
