@@ -1,7 +1,6 @@
 """fastcnn.optim against torch.optim.Adam on the same gradients in dense form."""
 
 import copy
-import io
 import math
 import pickle
 import subprocess
@@ -14,6 +13,7 @@ from torch.optim import lr_scheduler
 
 import fastcnn
 from fastcnn.optim import Adam, clip_grad_norm_
+from tests.saving import through_a_file
 
 pytestmark = pytest.mark.usefixtures("small_tables_by_rows")
 
@@ -60,13 +60,6 @@ class Twins:
         self.schedulers = [make(optimizer) for optimizer in self.optimizers]
 
 
-def through_a_file(state):
-    file = io.BytesIO()
-    torch.save(state, file)
-    file.seek(0)
-    return torch.load(file, weights_only=True)
-
-
 def warm_up_then_waves(optimizer):
     return lr_scheduler.LambdaLR(optimizer, lambda n: min(n / 50, 1) * (1 + math.cos(n / 40)) / 2)
 
@@ -81,7 +74,9 @@ def long_run_with_a_resume(device, steps, shape=(72, 19)):
     twins = Twins(shape, device)
     twins.schedule(warm_up_then_waves)
     twins.run(steps // 2)
-    saved = through_a_file([twins.optimizers[0].state_dict(), twins.schedulers[0].state_dict()])
+    saved = through_a_file(
+        [twins.optimizers[0].state_dict(), twins.schedulers[0].state_dict()], weights_only=True
+    )
     twins.optimizers[0] = Adam([twins.ours])
     twins.schedulers[0] = warm_up_then_waves(twins.optimizers[0])
     twins.optimizers[0].load_state_dict(saved[0])
@@ -214,7 +209,9 @@ def test_switching_between_sparse_dense_missing_and_backends():
 def test_state_dicts_load_to_and_from_torch():
     twins = Twins()
     twins.run(400)
-    ours, theirs = (through_a_file(optimizer.state_dict()) for optimizer in twins.optimizers)
+    ours, theirs = (
+        through_a_file(optimizer.state_dict(), weights_only=True) for optimizer in twins.optimizers
+    )
     assert ours["param_groups"] == theirs["param_groups"]
     assert ours["state"][0].keys() == theirs["state"][0].keys()
     for name, expected in theirs["state"][0].items():
@@ -265,7 +262,7 @@ def test_a_copy_continues_bit_for_bit(how):
     original = twins.optimizers[0]
     if how == "state_dict":
         other = Adam([nn.Parameter(twins.ours.detach().clone())])
-        other.load_state_dict(through_a_file(original.state_dict()))
+        other.load_state_dict(through_a_file(original.state_dict(), weights_only=True))
     else:
         other = (
             copy.deepcopy(original) if how == "deepcopy" else pickle.loads(pickle.dumps(original))
@@ -380,7 +377,9 @@ def test_adamw_decays_the_whole_table_and_still_visits_only_moving_rows():
     twins.run(400)
     assert "idle_rows" in twins.optimizers[0].state[twins.ours]
     assert isinstance(twins.optimizers[0], torch.optim.AdamW)
-    ours, theirs = (through_a_file(optimizer.state_dict()) for optimizer in twins.optimizers)
+    ours, theirs = (
+        through_a_file(optimizer.state_dict(), weights_only=True) for optimizer in twins.optimizers
+    )
     assert ours["param_groups"] == theirs["param_groups"]
     twins.optimizers[0].load_state_dict(theirs)
     twins.optimizers[1].load_state_dict(ours)

@@ -3,7 +3,6 @@
 import copy
 import gc
 import inspect
-import io
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -33,6 +32,7 @@ from tests.acceleration.harness import (
 )
 from tests.acceleration.lookalikes import Average
 from tests.acceleration.zoo import ZOO, ByName, EmbeddingDropout, NormalisedBlocks, Stacked
+from tests.saving import through_a_file
 
 pytestmark = pytest.mark.filterwarnings("error:fastcnn")
 
@@ -55,11 +55,8 @@ def test_the_object_and_its_state_stay_the_users():
     assert inspect.signature(model.forward) == signature
 
 
-def through_a_file(model):
-    file = io.BytesIO()
-    torch.save(model, file)
-    file.seek(0)
-    return torch.load(file, weights_only=False)
+def saved_whole(model):
+    return through_a_file(model, weights_only=False)
 
 
 def replicated(model):
@@ -75,7 +72,7 @@ def rebound(model):
     return copy.deepcopy(model)
 
 
-@pytest.mark.parametrize("copier", [copy.deepcopy, through_a_file, replicated, rebound])
+@pytest.mark.parametrize("copier", [copy.deepcopy, saved_whole, replicated, rebound])
 def test_a_copy_is_fused_on_its_own_parameters(copier):
     plain, fast = twins(ByName)
     assert_fused_and_same(plain, fast)
