@@ -12,6 +12,7 @@ __all__ = [
     "LocalResponseNorm",
     "TextCNN",
     "accelerate",
+    "audit",
     "freeze",
     "functional",
     "fused_features",
@@ -28,6 +29,7 @@ _MODULE_OF = {
     "LocalResponseNorm": "modules.lrn",
     "TextCNN": "modules.textcnn",
     "accelerate": "acceleration.forward",
+    "audit": "auditing",
     "freeze": "frozen",
     "functional": "functional",
     "fused_features": "modules.layers",
@@ -40,6 +42,7 @@ _MODULE_OF = {
 if TYPE_CHECKING:
     from fastcnn import functional, optim, reference
     from fastcnn.acceleration.forward import accelerate
+    from fastcnn.auditing import audit
     from fastcnn.backends import use_backend
     from fastcnn.classifier import Classifier, load
     from fastcnn.frozen import freeze
@@ -52,7 +55,7 @@ else:  # hidden from type checkers, which would then accept any name
     def __getattr__(name: str) -> Any:
         if (home := _MODULE_OF.get(name)) is None:
             raise AttributeError(f"module 'fastcnn' has no attribute {name!r}")
-        if home != "classifier":
+        if home not in ("classifier", "auditing"):
             require("torch", f"fastcnn.{name}")
         module = import_module(f"fastcnn.{home}")
         globals()[name] = module if home == name else getattr(module, name)

@@ -32,6 +32,7 @@ from fastcnn.training.recipe import SETTINGS, Choices, check_names
 if TYPE_CHECKING:  # each method imports what only it needs, since start-up time counts
     from fastcnn.runtime.explain import Explanation
     from fastcnn.runtime.metrics import Report
+    from fastcnn.runtime.mistakes import Mistake
 
 _OWN_PARAMETERS = ("preset", "device", "workers", "verbose", "start_from")
 
@@ -188,6 +189,14 @@ class Classifier:
         if report is None:  # a further batch may well hold only new labels
             total.check_labels()
         return total
+
+    def errors(self, texts: Iterable[str], labels: Any) -> list["Mistake"]:
+        """The texts that the model gets wrong, surest first, with the phrases that misled it."""
+        from fastcnn.runtime.examples import read_examples
+        from fastcnn.runtime.mistakes import errors
+
+        examples, _, _ = read_examples(texts, labels, self.fitted.labels)
+        return errors(self.fitted, examples, self.workers)
 
     def score(self, texts: Iterable[str], labels: Any) -> float:
         """The share of texts whose labels are all right."""

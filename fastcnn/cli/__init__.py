@@ -15,7 +15,7 @@ import fastcnn
 from fastcnn.cli.output import say
 
 _COMMANDS = (
-    *("train", "evaluate", "predict", "explain", "compress"),
+    *("train", "evaluate", "audit", "predict", "explain", "compress"),
     *("serve", "export", "info", "demo"),
 )
 

@@ -25,7 +25,7 @@ class Batch(NamedTuple):
     kept: Sequence[list[Any]] = ()  # each kept column, with a value for each text
 
 
-def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
+def chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
     chunk: list[Row] = []
     size = 0
     for row in rows:
@@ -50,7 +50,7 @@ def labels_of(rows: Iterable[Row], known: Labels) -> list[Any]:
 def evaluate_rows(classifier: Classifier, rows: Iterable[Row]) -> Report:
     known = classifier.fitted.labels
     report = Report(known)
-    for chunk in _chunks(rows):
+    for chunk in chunks(rows):
         classifier.evaluate([row.text for row in chunk], labels_of(chunk, known), report)
     report.check_labels()
     return report
@@ -76,9 +76,8 @@ def _file_batches(
     arguments: argparse.Namespace, classifier: Classifier, keep: Sequence[str], keep_all: bool
 ) -> tuple[list[str], Iterable[Batch]]:
     # Importing the readers takes longer than loading a model, and --text needs none of them.
-    from fastcnn.datafiles.columns import Column
-    from fastcnn.datafiles.questions import selected
     from fastcnn.datafiles.texts import open_data_file, plain_lines
+    from fastcnn.datafiles.tracing import kept_columns
 
     path, options, keeps = arguments.file, read_options(arguments), bool(keep) or keep_all
     expected = classifier.fitted.source.expected(
@@ -87,12 +86,7 @@ def _file_batches(
     reader = open_data_file(path, options, expected, must=keeps)
     if reader is not None:
         say(str(reader))
-        names = reader.layout.columns
-        if not keep_all:
-            columns = selected([Column(name, ()) for name in names], keep, "--keep")
-            names = list(dict.fromkeys(column.name for column in columns))
-        if reader.layout.text_columns == ["text"]:
-            names = [name for name in names if name != "text"]  # the output has it already
+        names = kept_columns(reader.layout, keep, keep_all)
         return names, _table_batches(reader, names, keep_all)
     if keeps:
         raise ValueError("--keep needs a data file, but the input is plain texts")

@@ -1,20 +1,24 @@
 """Label texts, with one row of output for each."""
 
 import argparse
-import csv
-import io
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from operator import itemgetter
 from typing import Any
 
 from fastcnn.cli import inputs, options, output
-from fastcnn.datafiles.columns import is_number
-from fastcnn.datafiles.table import ABSENT, cell_text
+from fastcnn.cli.cells import (
+    add_keep_arguments,
+    csv_text,
+    joined,
+    kept_names,
+    kept_text,
+    kept_value,
+    safe_cells,
+    spreadsheet_text,
+)
 
 Column = list[list[Any]]  # for each text, its labels or their probabilities
-
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,50 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--output-format", choices=["csv", "jsonl"], default="csv", help="(default: csv)"
     )
-    what = "copy this column of a data file to the output; repeatable"
-    parser.add_argument("--keep", action="append", default=[], metavar="COLUMN", help=what)
-    parser.add_argument("--keep-all", action="store_true", help="copy every column")
-
-
-def spreadsheet_text(value: object) -> str:
-    """`value`, after an apostrophe if a spreadsheet would run it as a formula."""
-    text = str(value)
-    is_formula = text.startswith(_FORMULA_STARTS) or text.lstrip().startswith(_FORMULA_STARTS)
-    return f"'{text}" if is_formula and not is_number(text) else text
-
-
-def _cells(texts: list[str]) -> list[str]:
-    """A column, made safe for a spreadsheet. Most need nothing, which two quick looks show."""
-    joined, starts = "".join(texts), {text[:1] for text in texts}
-    may_be_formula = any(start in _FORMULA_STARTS or start.isspace() for start in starts)
-    if not (may_be_formula or "\r" in joined or "\0" in joined):
-        return texts
-    return [spreadsheet_text(text).replace("\r", " ").replace("\0", " ") for text in texts]
-
-
-def _joined(values: list[Any]) -> str:
-    return "|".join(map(str, values))
-
-
-def _csv_text(rows: Iterable[Iterable[Any]]) -> str:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(rows)
-    return text.getvalue()
-
-
-def _kept_text(value: Any) -> str:
-    return output.json_line(value) if isinstance(value, list | dict) else cell_text(value)
-
-
-def _kept_names(names: Sequence[str], results: Sequence[str]) -> list[str]:
-    """A kept column that is named like a result, as the true label may be, gets a prefix."""
-    renamed = []
-    for name in names:
-        if name in results:
-            while name in results or name in names:
-                name = f"input_{name}"
-        renamed.append(name)
-    return renamed
+    add_keep_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -85,10 +46,10 @@ def run(arguments: argparse.Namespace) -> None:
         ranks = ["", *(f"_{rank}" for rank in range(2, (top_k or 1) + 1))]
         results[1:] = [name + rank for rank in ranks for name in ("label", "probability")]
     kept, batches = inputs.input_batches(arguments, classifier, arguments.keep, arguments.keep_all)
-    names = [*_kept_names(kept, results), *results]
+    names = [*kept_names(kept, results), *results]
 
     def json_lines(batch: inputs.Batch, labels: Column, scores: Column) -> str:
-        kept = ([None if v is ABSENT or v != v else v for v in column] for column in batch.kept)
+        kept = (list(map(kept_value, column)) for column in batch.kept)
         found = [map(itemgetter(0), part) if is_single else part for part in (labels, scores)]
         rows = zip(*kept, batch.texts, *found, strict=True)
         return "".join(
@@ -96,17 +57,17 @@ def run(arguments: argparse.Namespace) -> None:
         )
 
     def csv_lines(batch: inputs.Batch, labels: Column, scores: Column) -> str:
-        kept = (list(map(_kept_text, column)) for column in batch.kept)
-        columns: list[Iterable[Any]] = [*map(_cells, kept), _cells(batch.texts)]
+        kept = (list(map(kept_text, column)) for column in batch.kept)
+        columns: list[Iterable[Any]] = [*map(safe_cells, kept), safe_cells(batch.texts)]
         if is_set:
-            columns += map(spreadsheet_text, map(_joined, labels)), map(_joined, scores)
+            columns += map(spreadsheet_text, map(joined, labels)), map(joined, scores)
         else:
             for rank in map(itemgetter, range(top_k or 1)):
                 columns += map(cells.get, map(rank, labels)), map(rank, scores)
-        return _csv_text(zip(*columns, strict=True))
+        return csv_text(zip(*columns, strict=True))
 
     if is_csv:
-        sys.stdout.write(_csv_text([_cells(names)]))
+        sys.stdout.write(csv_text([safe_cells(names)]))
     for batch in batches:
         rankings = classifier.predict_top(batch.texts, top_k, arguments.threshold)
         if arguments.threshold is not None and (is_single or (is_csv and not is_set)):

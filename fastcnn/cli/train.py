@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import dataclasses
-import functools
 import os
 import time
 import warnings
@@ -13,6 +12,7 @@ from typing import Any
 
 from fastcnn.classifier import Classifier, load
 from fastcnn.cli import inputs, options, output
+from fastcnn.cli.settings import add_settings
 from fastcnn.datafiles.dataset import count_labels, read_training_file
 from fastcnn.datafiles.folders import find_files
 from fastcnn.datafiles.layout import ReadOptions, Row
@@ -22,14 +22,7 @@ from fastcnn.datafiles.table import NoLayout
 from fastcnn.packages import require
 from fastcnn.runtime.model import Model
 from fastcnn.training.presets import PRESETS
-from fastcnn.training.recipe import SETTINGS, Choices, Kind
-
-
-def _parse(kind: Kind, text: str) -> Any:
-    try:
-        return kind.parse(text)
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"expected {kind.wanted}, not {text!r}") from None
+from fastcnn.training.recipe import SETTINGS, Choices
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,24 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--quiet", action="store_true", help="show no progress")
     options.add_machine_arguments(parser)
     options.add_read_arguments(parser)
-    group = parser.add_argument_group("settings", "chosen from the data or the preset if not given")
-    for name, setting in SETTINGS.items():
-        kind = setting["kind"]
-        group.add_argument(
-            f"--{name.replace('_', '-')}",
-            type=options.tokenizer_option
-            if name == "tokenizer"
-            else functools.partial(_parse, kind),
-            metavar="X",
-            help=f"{setting['help']} ({kind.wanted})",
-        )
-
-
-def _for_later_files(reading: ReadOptions, source: Source) -> ReadOptions:
-    """The model now knows its columns, which an unlabelled test file may lack or have elsewhere."""
-    if source.layout and source.layout.has_names:
-        return dataclasses.replace(reading, text_columns=(), label_columns=())
-    return reading
+    add_settings(parser)
 
 
 def _read_training_rows(
@@ -96,7 +72,7 @@ def _read_splits(
     )
     for role, path in files.items():
         try:
-            reader = source.reader(path, _for_later_files(reading, source), labels)
+            reader = source.reader(path, source.later_options(reading), labels)
             rows = list(source.named(reader))
             if (found := count_labels(rows)) and labels.isdisjoint(found):
                 raise NoLabels(f"{reader.name}: none of its labels is in the training file")

@@ -10,7 +10,7 @@ from typing import Any
 from fastcnn.datafiles.framing import Framing
 from fastcnn.datafiles.layout import Expected, ReadOptions
 from fastcnn.datafiles.lines import StrPath
-from fastcnn.datafiles.table import BLOCK_ROWS, Block, Table
+from fastcnn.datafiles.table import BLOCK_ROWS, Block, Table, by_row
 
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 PARQUET_SUFFIXES = (".parquet", ".pq")
@@ -83,7 +83,8 @@ def read_workbook(path: StrPath, options: ReadOptions, expected: Expected) -> Ta
     # Rows come from the sheet's first row, but columns from the first that is used.
     rows = enumerate(([_shown(value) for value in row] for row in sheet.iter_rows()), 1)
     filled = (row for row in rows if any(row[1]))
-    return Framing(options, expected).frame(Table("sheet", unit="row"), filled, sheet.width)
+    table = Table("sheet", unit="row", locate=by_row)
+    return Framing(options, expected).frame(table, filled, sheet.width)
 
 
 def read_parquet(path: StrPath) -> Table:
@@ -103,4 +104,4 @@ def read_parquet(path: StrPath) -> Table:
             except (pyarrow.ArrowException, OSError) as error:
                 raise ValueError(f"it cannot be read as Parquet ({error})") from None
 
-    return Table("parquet", blocks(), unit="row")
+    return Table("parquet", blocks(), unit="row", locate=by_row)

@@ -65,10 +65,14 @@ def read_training_file(
     classes: StrPath | None = None,
     log: Callable[[str], None] = lambda message: None,
 ) -> tuple[list[Row], Source]:
+    return training_rows(Reader(path, options), classes, log)
+
+
+def training_rows(
+    reader: Reader, classes: StrPath | None, log: Callable[[str], None]
+) -> tuple[list[Row], Source]:
     """The rows, with ids replaced by the names in `classes` or in a class.txt beside the file."""
-    options = options or ReadOptions()
-    reader = Reader(path, options)
-    rows = list(reader)
+    rows, path = list(reader), reader.path
     log(f"{reader}; {len(rows):,} rows")
     counts = count_labels(rows)
     labels = set(counts)
@@ -83,7 +87,7 @@ def read_training_file(
         classes = next(filter(Path.is_file, (folder / name for name in CLASS_FILES)), None)
     names = {}
     if labels and classes not in (None, "none"):
-        names = _class_names(Path(str(classes)), labels, options.encoding)
+        names = _class_names(Path(str(classes)), labels, reader.options.encoding)
         log(f"{classes}: class names")
     source = Source(reader.layout, names)
     return list(source.named(rows)), source

@@ -9,7 +9,7 @@ from fastcnn.datafiles.binary_files import PARQUET_SUFFIXES, WORKBOOK_SUFFIXES
 from fastcnn.datafiles.layout import ReadOptions
 from fastcnn.datafiles.lines import STDIN, StrPath, data_suffix, decoded, read_lines
 from fastcnn.datafiles.names import Name
-from fastcnn.datafiles.table import BLOCK_ROWS, Record, Table, row_blocks
+from fastcnn.datafiles.table import BLOCK_ROWS, Place, Record, Table, row_blocks
 from fastcnn.datafiles.text_files import JSON_SUFFIXES, TABLE_SUFFIXES, detect_format
 
 CLASS_FILES = ("class.txt", "classes.txt")
@@ -176,16 +176,42 @@ def read_class_folder(folder: StrPath, options: ReadOptions) -> Table:
     classes = _class_folders(folder)
     files = {} if len(classes) > 1 else _class_files(folder, options)
 
-    def rows() -> Iterator[tuple[str, str, str]]:
+    def rows() -> Iterator[tuple[str, str, str, int | None]]:
         for label, path in files.items():
-            lines = read_lines(path, options.encoding)
-            yield from ((path.name, label, line) for line in lines if line.strip())
+            lines, name = enumerate(read_lines(path, options.encoding), 1), path.name
+            yield from ((name, label, line, number) for number, line in lines if line.strip())
         for inner in [] if files else classes:
             for path in _documents(inner):
                 if data_suffix(path) in DATA_SUFFIXES and options.format != "classes":
                     raise ValueError(f"{path} is a table, not one text; name the file instead")
                 text = "".join(decoded(path, options.encoding)).removeprefix("\ufeff")
-                yield path.relative_to(folder).as_posix(), inner.name, text.replace("\r\n", "\n")
+                name = path.relative_to(folder).as_posix()
+                yield name, inner.name, text.replace("\r\n", "\n"), None
 
-    records: Iterator[Record] = enumerate(rows(), 1)
-    return Table("classes", row_blocks(("file", "label", "text"), records), unit="text")
+    origins: list[tuple[str, int | None]] = []
+
+    def records() -> Iterator[Record]:
+        for place, (name, label, text, line) in enumerate(rows(), 1):
+            if options.traces:
+                origins.append((name, line))
+            yield place, (name, label, text)
+
+    def locate(place: int) -> Place:
+        name, line = origins[place - 1]
+        return Place(str(Path(folder, name)), line)
+
+    blocks = row_blocks(("file", "label", "text"), records())
+    return Table("classes", blocks, unit="text", locate=locate)
+
+
+def would_be_read(path: Path, folder: Path) -> bool:
+    """Whether a new file at `path` could later be taken for part of the data in `folder`."""
+    path, folder = path.resolve(), folder.resolve()
+    if folder not in path.parents:
+        return False
+    splits = [found for role in _ROLES if (found := file_for(role, folder))]
+    if not splits or path.name.lower() in CLASS_FILES:  # without splits, every file counts
+        return True
+    has_role = re.search(rf"(^|[\W_])({'|'.join(_ROLES.values())})[\W_]", path.name, re.IGNORECASE)
+    homes = {split if split.is_dir() else split.parent for split in splits} - {folder}
+    return bool(has_role and path.parent == folder) or not homes.isdisjoint(path.parents)

@@ -24,7 +24,7 @@ class ReadOptions:
     """What the user says about a file. Whatever is left out is detected.
 
     A column is a header name or a position counted from 1. `label_separator` "none" keeps a
-    label such as "a,b" whole.
+    label such as "a,b" whole. With `traces`, the table notes what its `locate` needs.
     """
 
     encoding: str | None = None
@@ -36,6 +36,7 @@ class ReadOptions:
     label_separator: str | None = None
     quotes: bool | None = None
     sheet: str | None = None
+    traces: bool = False
 
 
 @dataclass(frozen=True)

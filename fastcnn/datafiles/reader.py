@@ -48,12 +48,12 @@ class Reader:
     def __init__(
         self, path: StrPath, options: ReadOptions | None = None, expected: Expected | None = None
     ) -> None:
-        self.name, self._expected = display_name(path), expected or Expected()
-        self._options, like = options or ReadOptions(), self._expected.layout
-        if like and self._options.quotes is None and like.quotes is not None:
-            self._options = dataclasses.replace(self._options, quotes=like.quotes)
+        self.path, self.name, self._expected = path, display_name(path), expected or Expected()
+        self.options, like = options or ReadOptions(), self._expected.layout
+        if like and self.options.quotes is None and like.quotes is not None:
+            self.options = dataclasses.replace(self.options, quotes=like.quotes)
         with self._naming_the_file():
-            self.table = open_table(path, self._options, self._expected)
+            self.table = open_table(path, self.options, self._expected)
             self._read = list(islice(self.table.blocks, 1 if self._expected.labels else None))
             if not any(block.columns for block in self._read):
                 raise ValueError("there are no rows")
@@ -87,7 +87,7 @@ class Reader:
         self, columns: list[Column], recall: Recall | None
     ) -> tuple[list[Column], list[Column]]:
         """The text columns and the label columns."""
-        table, options, needs_labels = self.table, self._options, self._expected.needs_labels
+        table, options, needs_labels = self.table, self.options, self._expected.needs_labels
         texts = selected(columns, options.text_columns, "--text-column")
         labels = selected(columns, options.label_columns, "--label-column")
         if set(texts) & set(labels):
@@ -113,7 +113,7 @@ class Reader:
         return texts or choose_texts(free, columns, labels, table.has_names), labels
 
     def _choose(self, columns: list[Column]) -> Layout:
-        table, options, like = self.table, self._options, self._expected.layout
+        table, options, like = self.table, self.options, self._expected.layout
         recall = Recall(columns, table, self._expected) if self._expected.labels else None
         texts, labels = self._roles(columns, recall)
         self.first_rows = len(columns[0].cells)
@@ -147,7 +147,7 @@ class Reader:
     def _misfit(
         self, columns: list[Column], texts: list[Column], label: Column
     ) -> tuple[int, str] | None:
-        table, options = self.table, self._options
+        table, options = self.table, self.options
         found = None if options.label_columns else rejected_rows(columns)
         if table.format in ("table", "sheet") and options.header is None:
             found = found or stray_header(label, texts[0], self._values)

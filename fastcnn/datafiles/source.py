@@ -4,7 +4,7 @@ Loading a model imports this, so it leaves the readers until a file is opened.
 """
 
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from fastcnn.datafiles.layout import Expected, Layout, ReadOptions, Row
@@ -26,6 +26,12 @@ class Source:
         from fastcnn.datafiles.reader import Reader
 
         return Reader(path, options, self.expected(labels))
+
+    def later_options(self, options: ReadOptions) -> ReadOptions:
+        """The training file's, less the columns: another file may lack or have moved them."""
+        if self.layout and self.layout.has_names:
+            return replace(options, text_columns=(), label_columns=())
+        return options
 
     def named(self, rows: Iterable[Row]) -> Iterator[Row]:
         names = self.class_names

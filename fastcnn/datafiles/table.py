@@ -1,6 +1,6 @@
 """What every source gives: named columns, a block of rows at a time."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar
@@ -38,6 +38,27 @@ class Block(NamedTuple):
         return self.columns.get(name) or [ABSENT] * len(self.places)
 
 
+class Place(NamedTuple):
+    """Where a person finds a row: by `line` in an editor, or by `row` in a spreadsheet."""
+
+    file: str = ""  # from a table, only if it is one of several
+    line: int | None = None
+    row: int | None = None
+
+    def __str__(self) -> str:
+        if self.line and self.row not in (None, self.line):
+            return f"line {self.line} (row {self.row})"
+        return f"line {self.line}" if self.line else f"row {self.row}" if self.row else ""
+
+
+def by_line(number: int) -> Place:
+    return Place(line=number)
+
+
+def by_row(number: int) -> Place:
+    return Place(row=number)
+
+
 @dataclass
 class Table:
     format: str
@@ -47,6 +68,7 @@ class Table:
     unit: str = "line"  # what a row's place counts
     skipped: list[int] = field(default_factory=list)  # the places of titles
     total: Block | None = None  # once `blocks` has ended: a last row that may be a total
+    locate: Callable[[int], Place] = by_line  # for a row already read; see ReadOptions.traces
 
 
 def emptying(items: list[_Item]) -> Iterator[_Item]:

@@ -1,8 +1,10 @@
 """The source for text files: delimited tables, JSON, JSON Lines, fastText and label SPACE text."""
 
 import re
+from array import array
+from bisect import bisect
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, MutableSequence, Sequence
 from itertools import chain, dropwhile, islice
 from typing import Any
 
@@ -22,8 +24,11 @@ from fastcnn.datafiles.records import Line
 from fastcnn.datafiles.table import (
     BLOCK_ROWS,
     NoLayout,
+    Place,
+    Record,
     RowError,
     Table,
+    by_row,
     emptying,
     object_blocks,
     row_blocks,
@@ -35,6 +40,7 @@ JSON_ARRAY = re.compile(r'\s*\[(\s*\{\s*|\s*\n\s*)"')
 _FASTTEXT_WORD = re.compile(rf"(^|\s){LABEL_PREFIX}[^\s,;]+,?(\s|$)")  # rather than a table's cell
 _DELIMITERS = "\t;|,"  # rarest in prose first
 _MARKS = re.compile(r"[!#$%&*+:=@^_|~]{2,}")  # as in the delimiters _!_ and ||
+_JSON_TOKEN = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|[][{}]')
 
 
 def read_text_file(path: StrPath, options: ReadOptions, expected: Expected) -> Table:
@@ -48,7 +54,7 @@ def read_text_file(path: StrPath, options: ReadOptions, expected: Expected) -> T
         start += text
     start, suffix = start.removeprefix("\ufeff"), data_suffix(path)
     if options.format == "json" or (options.format is None and _is_one_document(start, suffix)):
-        return _document_table(records.parse_json("".join([start, *texts]), 1))
+        return _document_table("".join([start, *texts]), options.traces)
 
     batches = split_lines(chain(emptying(first_texts), texts), display_name(path))
     lines = dropwhile(lambda line: not line[1].strip(), enumerate(chain.from_iterable(batches), 1))
@@ -68,7 +74,21 @@ def read_text_file(path: StrPath, options: ReadOptions, expected: Expected) -> T
     ):
         width = 1
     rows = records.delimited_records(chain(emptying(head), lines), delimiter, width, options.quotes)
-    return framing.frame(Table("table", delimiter=delimiter), rows, width)
+    table = Table("table", delimiter=delimiter)
+    if options.traces:
+        # Excel takes a first line such as sep=; for an instruction, and does not show it.
+        no_rows = array("q", [1] if re.fullmatch('"?sep=."?', first) else [])
+        rows = _noting_wrapped_lines(rows, no_rows)
+        table.locate = lambda line: Place(line=line, row=line - bisect(no_rows, line))
+    return framing.frame(table, rows, width)
+
+
+def _noting_wrapped_lines(rows: Iterator[Record], noted: MutableSequence[int]) -> Iterator[Record]:
+    """A cell with line breaks is several lines in an editor, but a spreadsheet counts one row."""
+    for line, fields in rows:
+        if breaks := "".join(fields).count("\n"):
+            noted.extend(range(line + 1, line + 1 + breaks))
+        yield line, fields
 
 
 def _is_one_document(start: str, suffix: str) -> bool:
@@ -96,8 +116,27 @@ def _rows_in(document: dict[str, Any]) -> Any:
     return [document]
 
 
-def _document_table(document: Any) -> Table:
+def _item_lines(text: str) -> list[int]:
+    """The line on which each item of a JSON document's array of rows starts."""
+    is_bare = re.match(r"\s*\[", text)
+    outside, starts = ["["] if is_bare else ["{", "["], ("{", '"') if is_bare else ("{",)
+    opened: list[str] = []
+    lines, line, counted = [], 1, 0
+    for token in _JSON_TOKEN.finditer(text):
+        mark = text[start := token.start()]
+        if opened == outside and mark in starts:
+            line, counted = line + text.count("\n", counted, start), start
+            lines.append(line)
+        if mark in "[{":
+            opened.append(mark)
+        elif mark in "]}":
+            opened.pop()
+    return lines
+
+
+def _document_table(text: str, traces: bool) -> Table:
     """From an array of objects or of texts."""
+    document = records.parse_json(text, 1)
     if isinstance(document, dict):
         document = _rows_in(document)
     if not isinstance(document, list):
@@ -109,7 +148,11 @@ def _document_table(document: Any) -> Table:
                 raise RowError(place, "not a JSON object", "item")
             yield place, {"text": item} if isinstance(item, str) else item
 
-    return Table("json", object_blocks(objects()), unit="item")
+    table = Table("json", object_blocks(objects()), unit="item", locate=by_row)
+    # Rows that are stored column by column, or all on one line, have only their numbers.
+    if traces and len(lines := _item_lines(text)) == len(document) and len(set(lines)) > 1:
+        table.locate = lambda item: Place(line=lines[item - 1], row=item)
+    return table
 
 
 def _line_table(

@@ -3,6 +3,7 @@
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from operator import add
 from typing import Any
 
 import numpy as np
@@ -33,15 +34,25 @@ def _width(text: str) -> int:
     return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
 
 
-def _table(rows: Sequence[Sequence[object]]) -> list[str]:
-    """Aligned columns, counting a Chinese character as two cells."""
+def clipped(text: object, width: int) -> str:
+    """As much as fits in `width` cells of a terminal."""
+    shown = printable(str(text)[: width + 1])
+    if _width(shown) <= width:
+        return shown
+    while _width(shown) > width - 3:
+        shown = shown[:-1]
+    return f"{shown}..."
+
+
+def aligned(rows: Sequence[Sequence[object]], left: int = 1) -> list[str]:
+    """Columns, of which the first `left` align left. A Chinese character counts as two cells."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
     lines = []
     for row in cells:
         gaps = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)]
-        rest = (gap + cell for gap, cell in zip(gaps[1:], row[1:], strict=True))
-        lines.append("  ".join([row[0] + gaps[0], *rest]))
+        padded = [*map(add, row[:left], gaps), *map(add, gaps[left:], row[left:])]
+        lines.append("  ".join(padded).rstrip())
     return lines
 
 
@@ -183,11 +194,11 @@ class Report:
         names = ("precision", "recall", "f1")
         rows = [*self.per_class(), {"label": "(macro)", **self.macro(), "support": ""}]
         table = [[r["label"], *(f"{r[name]:.2%}" for name in names), r["support"]] for r in rows]
-        lines = [self.summary(), "", *_table([["label", *names, "support"], *table])]
+        lines = [self.summary(), "", *aligned([["label", *names, "support"], *table])]
         if len(self.classes) <= MAX_PRINTED_MATRIX and (matrix := self.confusion_matrix()):
             numbered = enumerate(zip(self.classes, matrix, strict=True), 1)
             body = [[f"{number} {label}", *counts] for number, (label, counts) in numbered]
-            lines += ["", *_table([["true \\ predicted", *range(1, len(matrix) + 1)], *body])]
+            lines += ["", *aligned([["true \\ predicted", *range(1, len(matrix) + 1)], *body])]
         columns = ("coverage", "precision", "recall")
         body = [
             [row["threshold"], *(f"{row[name]:.2%}" for name in columns)]
@@ -195,7 +206,7 @@ class Report:
             if row["coverage"]
         ]
         if body:
-            lines += ["", *_table([["threshold", *columns], *body])]
+            lines += ["", *aligned([["threshold", *columns], *body])]
             lines += [f"The labels given have a mean probability of {self.confidence:.2%}"]
         if self.unseen:
             unseen = ", ".join(map(repr, self.unseen[:20]))

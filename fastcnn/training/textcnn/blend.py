@@ -103,7 +103,7 @@ class _LinearPart:
         return np.concatenate(folds), np.concatenate(scores, 1)
 
 
-class _Mixer:
+class Mixer:
     """Blends the two parts so as to keep the mean and spread of the linear one on some texts."""
 
     def __init__(self, linear: Floats, filters: Floats, is_multi: bool) -> None:
@@ -140,7 +140,7 @@ def blend(
     if len(dev) < _FEWEST_TO_COMPARE_ON:
         rows = np.arange(0, len(train), len(train) // _TRAINING_ROWS_COMPARED + 1)
         compared = linear.on_train, learner.all_logits(train.texts.take(rows))
-    mixer = _Mixer(*compared, objective.labels.is_multi)
+    mixer = Mixer(*compared, objective.labels.is_multi)
 
     def scored_with(share: float) -> Scored:
         return Scored(mixer.mix(share, linear.on_dev, on_dev), dev.answers)
