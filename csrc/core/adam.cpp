@@ -2,6 +2,7 @@
 
 #include <stdexcept>
 #include <string>
+#include <tuple>
 #include <vector>
 
 namespace fastcnn {
@@ -11,8 +12,33 @@ constexpr int64_t kRowsPerPeak = 32;
 constexpr int32_t kNoSlot = -1;
 constexpr int64_t kTaskRows = 2048;
 constexpr int64_t kPrefetchFloats = 1024;  // how far ahead; 512 to 2,048 time alike on Zen 4
-constexpr int64_t kLineFloats = 16;
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+// What the two moments have decayed by since a stamp. Moving rows have few distinct stamps.
+class Decays {
+ public:
+  explicit Decays(const AdamStep& step) : step_(step) {
+    std::fill_n(known_, kRemembered, Known{step.clock1, step.clock2, {1, 1}});
+  }
+
+  std::pair<float, float> since(const AdamStamp& stamp) {
+    Known& known = known_[static_cast<int64_t>(stamp.steps) & (kRemembered - 1)];
+    if (known.clock1 != stamp.clock1 || known.clock2 != stamp.clock2) {
+      known = {stamp.clock1,
+               stamp.clock2,
+               {std::exp(step_.clock1 - stamp.clock1), std::exp(step_.clock2 - stamp.clock2)}};
+    }
+    return known.decays;
+  }
+
+ private:
+  static constexpr int kRemembered = 128;  // a power of two
+  struct Known {
+    double clock1, clock2;
+    std::pair<float, float> decays;
+  } known_[kRemembered];
+  const AdamStep& step_;
+};
 
 struct Stepper : AdamTable {
   AdamStep step;
@@ -64,36 +90,25 @@ struct Stepper : AdamTable {
     return sum.data();
   }
 
-  // Into the second-level cache, which can wait for more lines at a time than the first.
-  __attribute__((always_inline)) void prefetch(int64_t row) const {
-    const int64_t floats = std::min(width, kPrefetchFloats);
-    for (const float* table : {weights, mean, square}) {
-      const float* start = table + row * width;
-      for (int64_t i = 0; i < floats; i += kLineFloats) __builtin_prefetch(start + i, 0, 1);
-      __builtin_prefetch(start + floats - 1, 0, 1);
-    }
-    __builtin_prefetch(stamps + row);
-    __builtin_prefetch(slots + row);
-  }
-
   void step_rows(const LevelKernels& kernels, int64_t begin, int64_t end) const {
     int64_t moving[kTaskRows];
     const int64_t count = find_moving(begin, end, moving);
     const int64_t rows_ahead = ceil_div(kPrefetchFloats, width);
-    for (int64_t i = 0; i < std::min(rows_ahead, count); ++i) prefetch(moving[i]);
+    Decays decays(step);
     std::vector<float> sum;
     AdamRow job{width,           float(step.gain1),     float(step.gain2),
                 float(step.eps), float(step.step_size), float(step.root_scale)};
     for (int64_t i = 0; i < count; ++i) {
-      if (i + rows_ahead < count) prefetch(moving[i + rows_ahead]);
-      const int64_t row = moving[i];
+      const int64_t row = moving[i], upcoming = moving[std::min(i + rows_ahead, count - 1)];
+      __builtin_prefetch(stamps + upcoming);
+      __builtin_prefetch(slots + upcoming);
+      job.ahead = (upcoming - row) * width;
       AdamStamp& stamp = stamps[row];
       job.weights = weights + row * width;
       job.mean = mean + row * width;
       job.square = square + row * width;
       job.grad = take_gradient(row, sum);
-      job.decay1 = std::exp(step.clock1 - stamp.clock1);
-      job.decay2 = std::exp(step.clock2 - stamp.clock2);
+      std::tie(job.decay1, job.decay2) = decays.since(stamp);
       const AdamMotion motion = kernels.adam_row(job);
 
       if (job.grad) stamp = {step.clock1, step.clock2, step.steps};

@@ -176,7 +176,7 @@ bool ScreenedBlock::pool(const float* filter_scales,
   }
   const int64_t longest = block.windows(*std::max_element(chunk.sizes.begin(), chunk.sizes.end()));
   const int64_t capacity = block.count * (8 + longest / 8);
-  const Scratch scores(longest * screen.lanes * sizeof(float)), list(capacity * sizeof(Candidate));
+  const Scratch scores(longest * kRowLine * sizeof(float)), list(capacity * sizeof(Candidate));
   Candidate* candidates = list.as<Candidate>();
   ShortlistJob job{};
   job.filters = block.count, job.width = block.width, job.floors = floors;

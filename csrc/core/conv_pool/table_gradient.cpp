@@ -9,8 +9,8 @@ namespace {
 template <class T>
 class TableGradient {
  public:
-  // `out` is a whole table if `dense`, or else has one row for each trained slot. Only rows that
-  // have a gradient are written.
+  // `out` is a whole table if `dense`, or else has one row for each trained slot. The table must
+  // be zeros to begin with.
   TableGradient(const Winners<T>& winners, T* out, bool dense)
       : kernels_(winners.context.template kernels<T>()),
         winners_(winners),
@@ -33,11 +33,14 @@ class TableGradient {
       layers.push_back(layer);
     }
     add(layers);
+    for (size_t slot = winners_.first_trained; !dense_ && slot < written_.size(); ++slot) {
+      if (!written_[slot]) std::fill_n(row_of(slot), winners_.texts.dim, T(0));
+    }
   }
 
  private:
   static constexpr int64_t kGroupItems = 1 << 17;  // terms and runs at a time: bounds the memory
-  static constexpr int64_t kSlotsPerTask = 16;
+  static constexpr int64_t kFewestSlots = 16;      // in a task
 
   // The terms that cover one position. A slot's runs are chained, and one task sums them all.
   struct Run {
@@ -93,7 +96,9 @@ class TableGradient {
           covered_count += run->next < 0;
         }
       }
-      const int64_t grain = std::max(kSlotsPerTask, 1024 / texts.dim);
+      // Long tasks prefetch better, and short ones share out the frequent tokens' work.
+      const int64_t grain = std::max(
+          {kFewestSlots, 1024 / texts.dim, covered_count / (8 * winners_.threads.count())});
       winners_.threads.run_ranges(covered_count, grain, [&](int64_t begin, int64_t end) {
         add_runs(runs, covered.data() + begin, end - begin);
       });
@@ -112,13 +117,16 @@ class TableGradient {
       if (i + 4 < count) {
         __builtin_prefetch(row_of(slots[i + 4]), 1);
         __builtin_prefetch(runs + first_run_[slots[i + 4]]);
-        __builtin_prefetch(runs[first_run_[slots[i + 1]]].terms);
       }
       T* row = row_of(slots[i]);
       bool overwrite = !written_[slots[i]];
       for (int32_t at = first_run_[slots[i]]; at >= 0; at = runs[at].next, overwrite = false) {
         const Run& run = runs[at];
-        if (run.next >= 0) __builtin_prefetch(runs[run.next].terms);
+        // Another core may have written the terms, and is slower to ask than memory.
+        const Run& next =
+            runs[run.next >= 0 ? run.next : first_run_[slots[std::min(i + 1, count - 1)]]];
+        for (int32_t k = 0; k < next.count; k += 4) __builtin_prefetch(next.terms + k);
+        if (next.next >= 0) __builtin_prefetch(runs + next.next);
         kernels_.add_terms(run.terms, run.count, run.position * dim, dim, overwrite, row);
       }
     }
@@ -215,7 +223,6 @@ class TableGradient {
 
 template <class T>
 void sparse_table_gradient(const Winners<T>& winners, T* rows) {
-  clear(winners.context.threads, rows, winners.count_trained() * winners.texts.dim * sizeof(T));
   TableGradient<T>(winners, rows, false).write();
 }
 

@@ -151,7 +151,8 @@ bool screen_tiles(const Context& context, const ScreenedBlock& task, const Quant
   const int64_t dim = task.dim, pairs = ceil_div(dim, 2), count = tiles.scales.size();
   const int64_t columns = round_up(block.count, screen.lanes), point_size = block.count * pairs;
   const Scratch memory((kTilePoints * (point_size + count * columns) + pairs * columns) *
-                       sizeof(int32_t));
+                           sizeof(int32_t) +
+                       kOverread);
   int32_t *panel = memory.as<int32_t>(), *products = panel + pairs * columns;
   int32_t* filters = products + kTilePoints * count * columns;
 

@@ -27,6 +27,14 @@ FASTCNN_INLINE void adam_store(const AdamRow& row, int64_t at, const AdamLanes<N
   }
 }
 
+// A line at a time between the arithmetic, so that memory is never idle. Into the second-level
+// cache, which can wait for more lines at a time than the first.
+FASTCNN_INLINE void adam_prefetch(const AdamRow& row, int64_t at) {
+  prefetch<1>(row.weights + row.ahead + at);
+  prefetch<1>(row.mean + row.ahead + at);
+  prefetch<1>(row.square + row.ahead + at);
+}
+
 // Folds the lanes, halving their number each time.
 template <int N>
 FASTCNN_INLINE AdamMotion adam_motion(Vec<float, N> largest, Vec<float, N> sum) {
@@ -55,12 +63,14 @@ AdamMotion adam_pass(const AdamRow row) {
   V largest = last.update * last.update;
   V sum = column >= overlap ? last.weights * last.weights : V{};
   for (int64_t at = 0; at < tail; at += N) {
+    if (at % (64 / sizeof(float)) == 0) adam_prefetch(row, at);
     const AdamLanes<N> lanes = adam_compute<HasGrad, N>(row, at);
     adam_store<HasGrad>(row, at, lanes);
     const V squared = lanes.update * lanes.update;
     largest = squared > largest ? squared : largest;
     sum += lanes.weights * lanes.weights;
   }
+  adam_prefetch(row, tail), adam_prefetch(row, row.width - 1);
   adam_store<HasGrad>(row, tail, last);
   return adam_motion<N>(largest, sum);
 }

@@ -56,7 +56,8 @@ struct PoolJob {
   int64_t output_stride;
 };
 
-// `pool_rows` reads kRowLine filters at a time, and prefetches kRowsAhead positions ahead.
+// `pool_rows` and `shortlist` read kRowLine filters at a time. The former prefetches kRowsAhead
+// positions ahead.
 constexpr int64_t kRowLine = 16, kRowsAhead = 6, kRowBlockFilters = 64;
 
 // Up to kRowBlockFilters filters of one width. From `column` on, a token's row of projections holds
@@ -123,6 +124,7 @@ struct AdamRow {
   float gain1, gain2, eps, step_size, root_scale, decay1, decay2;
   float *weights, *mean, *square;
   const float* grad;
+  int64_t ahead;  // how far on in the three tables a row to prefetch lies; 0 if there is none
 };
 
 // How far a row moved, from which the caller tells when it will be at rest.
@@ -139,9 +141,9 @@ struct Kernels {
   // Filters [F, width, dim], or [F, dim, width] if `conv1d`, to a panel [dim, columns].
   void (*pack)(const T* weights, int64_t filters, int64_t width, int64_t dim, bool conv1d, T* panel,
                int64_t columns);
-  // out[r] = rows[r] x `columns` columns, a multiple of `lanes`, of a panel that is `pitch` wide.
-  void (*project)(const T* const* rows, int64_t count, int64_t dim, const T* panel, int64_t pitch,
-                  int64_t columns, T* out);
+  // out[r] = rows[r] x panel [dim, columns], where `columns` is a multiple of `lanes`.
+  void (*project)(const T* const* rows, int64_t count, int64_t dim, const T* panel, int64_t columns,
+                  int64_t out_pitch, T* out);
   void (*pool)(const PoolJob<T>& job);
   void (*score)(const ScoreJob<T>& job);
   // Adds the scaled rows, each read from `offset` on, to `out`, or replaces it if `overwrite`.
@@ -174,7 +176,7 @@ struct ShortlistJob {
   int64_t windows, filters, width, columns;
   const float* floors;  // by filter: no score up to this matters
   float error;
-  float* scores;  // scratch, [windows, lanes]
+  float* scores;  // scratch, [windows, kRowLine]
   Candidate* candidates;
   int64_t capacity;
   // Null, or each of a tile's windows as a mixture of its products: see conv_pool/tile_screening.h.

@@ -61,7 +61,7 @@ constexpr int kTileRows = std::min(8, FASTCNN_REGISTERS * 3 / 4 / Vectors);
 // rows exist. Prefetches the rows at `next`.
 template <class T, int Rows, int Vectors>
 FASTCNN_INLINE void project_tile(const T* const* rows, const T* const* next, int64_t valid,
-                                 int64_t dim, const T* panel, int64_t pitch, int64_t columns,
+                                 int64_t dim, const T* panel, int64_t pitch, int64_t out_pitch,
                                  T* out) {
   constexpr int64_t line = 64 / sizeof(T);
   const T* row[Rows];
@@ -93,30 +93,30 @@ FASTCNN_INLINE void project_tile(const T* const* rows, const T* const* next, int
   for (int r = 0; r < Rows; ++r) {
     if (r >= valid) break;
     FASTCNN_UNROLL
-    for (int v = 0; v < Vectors; ++v) store(out + r * columns + v * kLanes<T>, sum[r][v]);
+    for (int v = 0; v < Vectors; ++v) store(out + r * out_pitch + v * kLanes<T>, sum[r][v]);
   }
 }
 
 // Rows [0, count) times `vectors` columns of vectors; `available` rows may be prefetched.
 template <class T, int Vectors = kTileVectors>
 void project_strip(int64_t vectors, const T* const* rows, int64_t count, int64_t available,
-                   int64_t dim, const T* panel, int64_t pitch, int64_t columns, T* out) {
+                   int64_t dim, const T* panel, int64_t pitch, int64_t out_pitch, T* out) {
   if constexpr (Vectors > 1) {
     if (vectors < Vectors) {
       return project_strip<T, Vectors - 1>(vectors, rows, count, available, dim, panel, pitch,
-                                           columns, out);
+                                           out_pitch, out);
     }
   }
   constexpr int full = kTileRows<Vectors>, half = full / 2;
   int64_t r = 0;
   for (; r + half < count; r += full) {
     const T* const* next = r + 2 * full <= available ? rows + r + full : nullptr;
-    project_tile<T, full, Vectors>(rows + r, next, count - r, dim, panel, pitch, columns,
-                                   out + r * columns);
+    project_tile<T, full, Vectors>(rows + r, next, count - r, dim, panel, pitch, out_pitch,
+                                   out + r * out_pitch);
   }
   if (r < count) {
-    project_tile<T, half, Vectors>(rows + r, nullptr, count - r, dim, panel, pitch, columns,
-                                   out + r * columns);
+    project_tile<T, half, Vectors>(rows + r, nullptr, count - r, dim, panel, pitch, out_pitch,
+                                   out + r * out_pitch);
   }
 }
 
@@ -124,18 +124,19 @@ void project_strip(int64_t vectors, const T* const* rows, int64_t count, int64_t
 // the strip's lines lie a pitch apart and crowd into a few sets of the L1 cache. Many rows repay
 // copying it to a buffer, which made the product 15% faster on Zen 3.
 constexpr int64_t kCopiedDim = kTileVectors * FASTCNN_VECTOR_BYTES <= 64 ? 512 : 1;
-constexpr int64_t kRowsPerCopy = 192;
+constexpr int64_t kFewestRowsPerCopy = 96, kMostRowsPerCopy = 1024;
 
 template <class T>
-void project(const T* const* rows, int64_t count, int64_t dim, const T* panel, int64_t pitch,
-             int64_t columns, T* out) {
+void project(const T* const* rows, int64_t count, int64_t dim, const T* panel, int64_t columns,
+             int64_t out_pitch, T* out) {
   constexpr int64_t lanes = kLanes<T>, strip_pitch = kTileVectors * lanes;
   const int64_t vectors = columns / lanes;
   const int64_t strips = (vectors + kTileVectors - 1) / kTileVectors;
-  const bool copies = dim <= kCopiedDim && strips > 1 && 2 * count >= kRowsPerCopy;
+  const bool copies = dim <= kCopiedDim && strips > 1 && count >= kFewestRowsPerCopy;
   alignas(64) T copy[kCopiedDim * strip_pitch];
-  // A group of rows stays in cache while every strip passes over it.
-  const int64_t groups = (count + kRowsPerCopy - 1) / kRowsPerCopy;
+  // Every strip passes over a group of rows in turn. Where the strip is copied, the rows need not
+  // stay in the L2 cache: prefetching them again costs less than copying more often.
+  const int64_t groups = (count + kMostRowsPerCopy - 1) / kMostRowsPerCopy;
   const int64_t group = copies ? ((count - 1) / groups / 24 + 1) * 24 : 48;
   for (int64_t r = 0; r < count; r += group) {
     for (int64_t strip = 0; strip < strips; ++strip) {
@@ -145,12 +146,12 @@ void project(const T* const* rows, int64_t count, int64_t dim, const T* panel, i
         FASTCNN_UNROLL
         for (int v = 0; v < kTileVectors; ++v) {
           if (v < last - first)
-            store(copy + d * strip_pitch + v * lanes, load(from + d * pitch + v * lanes));
+            store(copy + d * strip_pitch + v * lanes, load(from + d * columns + v * lanes));
         }
       }
-      project_strip<T>(last - first, rows + r, std::min(group, count - r),
-                       copies && strip > 0 ? 0 : count - r, dim, copies ? copy : from,
-                       copies ? strip_pitch : pitch, columns, out + r * columns + first * lanes);
+      project_strip<T>(last - first, rows + r, std::min(group, count - r), count - r, dim,
+                       copies ? copy : from, copies ? strip_pitch : columns, out_pitch,
+                       out + r * out_pitch + first * lanes);
     }
   }
 }

@@ -7,6 +7,7 @@ struct ScoreTile {
   const T* const* windows[Windows];
   const T* filters[Filters];
   const T *const *upcoming = nullptr, *const *upcoming_end = nullptr;  // rows to prefetch
+  const T* const* next_windows[Paired ? Windows : 1];                  // likewise, if `Paired`
   Vec<T> sums[Windows][Paired ? 1 : Filters];
 
   template <bool Masked>
@@ -43,7 +44,20 @@ struct ScoreTile {
       const T* rows[Windows];
       FASTCNN_UNROLL
       for (int w = 0; w < Windows; ++w) rows[w] = windows[w][tap];
-      if (upcoming != upcoming_end) {
+      if constexpr (Paired) {  // the windows lie anywhere, so the hardware cannot foresee them
+        const T* later[Windows];
+        FASTCNN_UNROLL
+        for (int w = 0; w < Windows; ++w) {
+          later[w] = tap + 1 < width ? windows[w][tap + 1] : next_windows[w][0];
+        }
+        for (int64_t d = 0; d + lanes <= dim; d += lanes) {
+          FASTCNN_UNROLL
+          for (int w = 0; w < Windows; ++w) {
+            if (d % (64 / sizeof(T)) == 0) prefetch<1>(later[w] + d);
+          }
+          step<false>(rows, tap * dim, d, lane);
+        }
+      } else if (upcoming != upcoming_end) {
         const int64_t ahead = (upcoming_end - upcoming + width - tap - 1) / (width - tap);
         // A share of them beside each tap, so that the products hide the wait.
         for (int64_t d = 0; d + lanes <= dim; d += lanes) {
@@ -113,6 +127,7 @@ inline void score_candidates(const float* const* rows, const float* weights, int
     for (int i = 0; i < together; ++i) {
       const Candidate& candidate = candidates[std::min(first + i, count - 1)];
       tile.windows[i] = rows + candidate.window;
+      tile.next_windows[i] = rows + candidates[std::min(first + together + i, count - 1)].window;
       tile.filters[i] = weights + candidate.filter * width * dim;
     }
     tile.run(width, dim);

@@ -97,58 +97,90 @@ inline void to_floats(float* values, const float* row_scales, int64_t rows,
   }
 }
 
-// These two write the windows' scores under one vector of filters, and return the best.
+// A cache line's worth of filters is shortlisted at a time, as finding the line costs more than
+// adding it up.
+constexpr int kShortlistVectors = kRowLine / kLanes<float>;
+using LineScores = Vec<float>[kShortlistVectors];
 
-FASTCNN_INLINE Vec<float> score_by_taps(const ShortlistJob& job, int64_t filter) {
-  Vec<float> best = splat(-std::numeric_limits<float>::infinity());
-  for (int64_t t = 0; t < job.windows; ++t) {
-    Vec<float> score = {};
-    const int32_t* upcoming =
-        job.projections + job.slots[t + kLookahead / 4] * job.columns + filter;
-    for (int64_t tap = 0; tap < job.width; ++tap) {
-      prefetch<1>(upcoming + tap * job.filters);
-      const int64_t slot = job.slots[t + tap];
-      const int32_t* row = job.projections + slot * job.columns + tap * job.filters + filter;
-      score += __builtin_convertvector(load(row), Vec<float>) * job.scales[slot];
-    }
-    store(job.scores + t * kLanes<float>, score);
-    best = score > best ? score : best;
-  }
-  return best;
+FASTCNN_INLINE Vec<float> load_product(const int32_t* line, int v) {
+  return __builtin_convertvector(load(line + v * kLanes<float>), Vec<float>);
 }
 
-FASTCNN_INLINE Vec<float> score_by_tiles(const ShortlistJob& job, int64_t filter) {
-  Vec<float> best = splat(-std::numeric_limits<float>::infinity());
+FASTCNN_INLINE void keep_scores(const LineScores& score, float* scores, LineScores& best) {
+  FASTCNN_UNROLL
+  for (int v = 0; v < kShortlistVectors; ++v) {
+    store(scores + v * kLanes<float>, score[v]);
+    best[v] = score[v] > best[v] ? score[v] : best[v];
+  }
+}
+
+// These two write the windows' scores under a line of filters, and raise `best` to them.
+
+FASTCNN_INLINE void score_by_taps(const ShortlistJob& job, int64_t filter, LineScores& best) {
+  for (int64_t t = 0; t < job.windows; ++t) {
+    LineScores score = {};
+    const int32_t* taps = job.projections + filter;
+    const int64_t upcoming = job.slots[t + kLookahead / 2] * job.columns;
+    for (int64_t tap = 0; tap < job.width; ++tap, taps += job.filters) {
+      prefetch<1>(taps + upcoming);
+      const int64_t slot = job.slots[t + tap];
+      FASTCNN_UNROLL
+      for (int v = 0; v < kShortlistVectors; ++v) {
+        score[v] += load_product(taps + slot * job.columns, v) * job.scales[slot];
+      }
+    }
+    keep_scores(score, job.scores + t * kRowLine, best);
+  }
+}
+
+FASTCNN_INLINE void score_by_tiles(const ShortlistJob& job, int64_t filter, LineScores& best) {
   for (int64_t tile = 0, t = 0; t < job.windows; ++tile) {
-    Vec<float> products[kTilePoints];
+    LineScores products[kTilePoints];
     FASTCNN_UNROLL
     for (int p = 0; p < kTilePoints; ++p) {
-      const int32_t* row = job.projections + p * job.point_pitch + tile * job.columns + filter;
-      products[p] = __builtin_convertvector(load(row), Vec<float>) * job.scales[tile];
+      const int32_t* line = job.projections + p * job.point_pitch + tile * job.columns + filter;
+      FASTCNN_UNROLL
+      for (int v = 0; v < kShortlistVectors; ++v) {
+        products[p][v] = load_product(line, v) * job.scales[tile];
+      }
     }
     for (int64_t i = 0; i <= kTilePoints - job.width && t < job.windows; ++i, ++t) {
-      Vec<float> score = {};
+      LineScores score = {};
       FASTCNN_UNROLL
-      for (int p = 0; p < kTilePoints; ++p) score += products[p] * job.mixtures[i][p];
-      store(job.scores + t * kLanes<float>, score);
-      best = score > best ? score : best;
+      for (int p = 0; p < kTilePoints; ++p) {
+        FASTCNN_UNROLL
+        for (int v = 0; v < kShortlistVectors; ++v) score[v] += products[p][v] * job.mixtures[i][p];
+      }
+      keep_scores(score, job.scores + t * kRowLine, best);
     }
   }
-  return best;
 }
 
-inline int64_t shortlist(const ShortlistJob& job) {
+inline int64_t shortlist(const ShortlistJob& given) {
+  const ShortlistJob job = given;  // a local copy stays in registers
   constexpr int lanes = kLanes<float>;
   int64_t found = 0;
-  for (int64_t filter = 0; filter < job.filters; filter += lanes) {
-    const Vec<float> best = job.mixtures ? score_by_tiles(job, filter) : score_by_taps(job, filter);
-    const int64_t valid = std::min<int64_t>(lanes, job.filters - filter);
-    const uint32_t zeroed = at_least(load(job.floors + filter), best + job.error);
-    const uint32_t wanted = ((1u << valid) - 1) & ~zeroed;
-    const Vec<float> threshold = best - 2 * job.error;
+  for (int64_t filter = 0; filter < job.filters; filter += kRowLine) {
+    LineScores best, threshold;
+    FASTCNN_UNROLL
+    for (int v = 0; v < kShortlistVectors; ++v) {
+      best[v] = splat(-std::numeric_limits<float>::infinity());
+    }
+    job.mixtures ? score_by_tiles(job, filter, best) : score_by_taps(job, filter, best);
+    uint32_t wanted = (1u << std::min(kRowLine, job.filters - filter)) - 1;
+    FASTCNN_UNROLL
+    for (int v = 0; v < kShortlistVectors; ++v) {
+      const Vec<float> floor = load(job.floors + filter + v * lanes);
+      wanted &= ~(at_least(floor, best[v] + job.error) << v * lanes);
+      threshold[v] = best[v] - 2 * job.error;
+    }
     for (int64_t t = 0; t < job.windows; ++t) {
-      uint32_t close = at_least(load(job.scores + t * lanes), threshold) & wanted;
-      for (; close; close &= close - 1) {
+      uint32_t close = 0;
+      FASTCNN_UNROLL
+      for (int v = 0; v < kShortlistVectors; ++v) {
+        close |= at_least(load(job.scores + t * kRowLine + v * lanes), threshold[v]) << v * lanes;
+      }
+      for (close &= wanted; close; close &= close - 1) {
         if (found == job.capacity) return -1;
         job.candidates[found++] = {int32_t(t), int32_t(filter + __builtin_ctz(close)), 0};
       }
