@@ -118,10 +118,10 @@ def kernels() -> Iterator[tuple[str, str, float, Call]]:
         "Character convolution",
         "FMA",
         flops,
-        lambda: cpu.call("char_conv_forward", strip, weight, None),
+        lambda: cpu.call("char_conv_forward", strip, weight, None, torch.float32),
     )
     for side in ("input", "weight"):
-        call = (f"char_conv_{side}_gradient", sparse, strip, weight)
+        call = (f"char_conv_{side}_gradient", sparse, strip, weight, torch.float32)
         yield f"Its {side} gradient, 80% zeros", "FMA", 0.2 * flops, lambda a=call: cpu.call(*a)
     ids, table = torch.randint(70, (64, 1014)), torch.randn(7, 70, 256)
     moved = 4 * 64 * 1008 * 256

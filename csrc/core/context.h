@@ -20,6 +20,8 @@ struct Context {
   bool gives_bfloat16 = false;                // the results will be rounded, so products may be too
   bool may_round = false;  // the results only steer training, so four digits of a product will do
 
+  bool rounds_products() const { return matrix_units && gives_bfloat16; }
+
   // The vectorised routines that compute in float or double.
   template <class T>
   const Kernels<T>& kernels() const {

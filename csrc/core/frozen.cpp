@@ -15,9 +15,35 @@ std::vector<Filters<float>> split_evenly(const std::vector<Filters<float>>& laye
   return split(layers, dim, [](const auto&) { return kRowBlockFilters; });
 }
 
+// A row must round alike in the table and when it is projected on demand, but the library's order
+// of summation may depend on its shapes. So every product has this many rows, padded with zeros.
+constexpr int64_t kUnitRows = 64;
+
+void project_on_units(const Context& context, const FrozenLayout& layout, const BFloat16* panel,
+                      const Rows<float>& vectors, BFloat16* out) {
+  const Kernels<float>& kernels = context.kernels<float>();
+  const int64_t dim = layout.dim, size = layout.row_size;
+  context.threads.run_ranges(vectors.pointers.size(), kUnitRows, [&](int64_t begin, int64_t end) {
+    const NarrowMatrix rows(Threads(1), kUnitRows, dim, [&](int64_t i, BFloat16* row) {
+      if (begin + i >= end) return void(std::fill_n(row, dim, BFloat16(0.0f)));
+      kernels.narrow(vectors.pointers[begin + i], dim, Storage::bfloat16, row);
+    });
+    multiply_rows(*context.matrix_units, rows.padded().some_columns(0, dim),
+                  {panel, dim, size, size, 1}, end - begin, [&](int64_t i, const BFloat16* row) {
+                    std::copy_n(row, size, out + (begin + i) * size);
+                  });
+  });
+  if (context.route_probe) context.route_probe->saw(Route::bfloat16);
+}
+
 // Writes the vectors' rows of projections to `out`, one after another.
 void project_rows(const Context& context, const FrozenLayout& layout, const float* packed,
-                  const Rows<float>& vectors, Storage storage, char* out) {
+                  const BFloat16* narrow_panel, const Rows<float>& vectors, Storage storage,
+                  char* out) {
+  if (narrow_panel && context.matrix_units) {  // a pickled table may have moved to another machine
+    return project_on_units(context, layout, narrow_panel, vectors,
+                            reinterpret_cast<BFloat16*>(out));
+  }
   const Kernels<float>& kernels = context.kernels<float>();
   const int64_t count = vectors.pointers.size(), blocks = layout.blocks.size();
   const int64_t item = item_size<float>(storage), stride = layout.row_size * item;
@@ -26,12 +52,17 @@ void project_rows(const Context& context, const FrozenLayout& layout, const floa
     const RowBlock& block = layout.blocks[i % blocks];
     const int64_t first = i / blocks * kRowsPerTask, rows = std::min(kRowsPerTask, count - first);
     const int64_t columns = layout.columns(block);
+    char* const corner = out + first * stride + block.column * item;
+    const auto project = [&](int64_t pitch, float* products) {
+      kernels.project(&vectors.pointers[first], rows, layout.dim, packed + layout.panel(block),
+                      columns, pitch, products);
+    };
+    if (storage == Storage::native)
+      return project(layout.row_size, reinterpret_cast<float*>(corner));
     const Scratch products(rows * columns * sizeof(float));
-    kernels.project(&vectors.pointers[first], rows, layout.dim, packed + layout.panel(block),
-                    columns, columns, products.as<float>());
+    project(columns, products.as<float>());
     for (int64_t r = 0; r < rows; ++r) {
-      kernels.narrow(products.as<float>() + r * columns, columns, storage,
-                     out + (first + r) * stride + block.column * item);
+      kernels.narrow(products.as<float>() + r * columns, columns, storage, corner + r * stride);
     }
   });
 }
@@ -61,8 +92,8 @@ class LocatedTexts {
     const std::vector<int64_t> ids = distinct.ids();
     fresh_ = Scratch(ids.size() * stride_ + kOverread);
     char* fresh = fresh_.as<char>();
-    project_rows(context, layout_, table_.packed, untabulated.vectors(context, ids), table_.storage,
-                 fresh);
+    project_rows(context, layout_, table_.packed, table_.narrow_panel,
+                 untabulated.vectors(context, ids), table_.storage, fresh);
     for (const auto [position, id] : missing_) rows_[position] = fresh + distinct.of(id) * stride_;
     for (size_t i = 0; i < ids.size(); ++i) untabulated.keep(ids[i], fresh + i * stride_);
   }
@@ -72,7 +103,7 @@ class LocatedTexts {
     const int64_t blocks = layout_.blocks.size();
     const auto pool_rows = kernels_at(context.level).pool_rows;
     threads.run_ranges(
-        size(), ceil_div(size(), 8 * threads.count() - 7), [&](int64_t begin, int64_t end) {
+        size(), ceil_div(size(), 32 * threads.count() - 31), [&](int64_t begin, int64_t end) {
           const Scratch best(blocks * kRowBlockFilters * sizeof(float));
           for (int64_t i = begin; i < end; ++i) {
             pool_rows({&rows_[spans_[i].start], spans_[i].length, table_.storage,
@@ -192,15 +223,37 @@ void frozen_pack(const Context& context, const FrozenLayout& layout,
   std::copy_n(class_bias, layout.classes, packed + layout.class_bias());
 }
 
+bool frozen_prefers_units(const Context& context, const FrozenLayout& layout) {
+  if (!context.matrix_units) return false;
+  const RouteProbe* const probe = context.route_probe;
+  if (probe && probe->forced) return probe->forced == Route::bfloat16;
+  // One missing token costs a whole product too, so they must be twice as fast on a full one.
+  const double per_row = double(layout.dim) * layout.row_size / context.kernels<float>().lanes;
+  return 2 * bfloat16_product_cost(context, kUnitRows, layout.dim, layout.row_size, 1) <
+         kUnitRows * per_row;
+}
+
+void frozen_narrow_panel(const Context& context, const FrozenLayout& layout, const float* packed,
+                         BFloat16* narrow_panel) {
+  for (const RowBlock& block : layout.blocks) {
+    const int64_t columns = layout.columns(block);
+    for (int64_t d = 0; d < layout.dim; ++d) {
+      context.kernels<float>().narrow(packed + layout.panel(block) + d * columns, columns,
+                                      Storage::bfloat16,
+                                      narrow_panel + d * layout.row_size + block.column);
+    }
+  }
+}
+
 void frozen_tabulate(const Context& context, const FrozenLayout& layout, const float* packed,
                      const Embeddings& embeddings, const int64_t* ids, int64_t count,
-                     Storage storage, void* projections) {
+                     Storage storage, void* projections, const BFloat16* narrow_panel) {
   check_ids(ids, count, embeddings.rows);
   std::vector<int64_t> all(ids, ids + count);
   all.push_back(kOutside);
   prefer_huge_pages(projections, all.size() * layout.row_size * item_size<float>(storage));
-  project_rows(context, layout, packed, Rows<float>(context, embeddings, all), storage,
-               static_cast<char*>(projections));
+  project_rows(context, layout, packed, narrow_panel, Rows<float>(context, embeddings, all),
+               storage, static_cast<char*>(projections));
 }
 
 void frozen_logits(const Context& context, const FrozenLayout& layout, const FrozenTable& table,

@@ -41,11 +41,18 @@ void frozen_pack(const Context& context, const FrozenLayout& layout,
                  const std::vector<Filters<float>>& layers, const float* class_weight,
                  const float* class_bias, float* packed);
 
+// Whether the matrix units build a bfloat16 table faster, from bfloat16 embeddings and filters.
+bool frozen_prefers_units(const Context& context, const FrozenLayout& layout);
+
+// Writes the filters of `packed` for the matrix units, as `narrow_panel` [dim, row_size].
+void frozen_narrow_panel(const Context& context, const FrozenLayout& layout, const float* packed,
+                         BFloat16* narrow_panel);
+
 // Writes `projections` [count + 1, row_size] in `storage`: those of `ids`, then the zero
-// vector's.
+// vector's. `narrow_panel` is as in FrozenTable.
 void frozen_tabulate(const Context& context, const FrozenLayout& layout, const float* packed,
                      const Embeddings& embeddings, const int64_t* ids, int64_t count,
-                     Storage storage, void* projections);
+                     Storage storage, void* projections, const BFloat16* narrow_panel = nullptr);
 
 struct FrozenTable {
   const float* packed;
@@ -55,6 +62,8 @@ struct FrozenTable {
   const int32_t* row_of;
   int32_t zero_row;  // the zero vector's
   bool relu = true;  // if false, a feature is the plain maximum plus the bias
+  // Null, or the table is in bfloat16 and all projections are to be made on the matrix units.
+  const BFloat16* narrow_panel = nullptr;
 };
 
 // What to do about the ids that are not in the table.

@@ -16,6 +16,9 @@ struct Matrix {
   Matrix some_rows(int64_t first, int64_t count) const {
     return {data + first * row_step, std::min(count, rows - first), columns, row_step, column_step};
   }
+  Matrix some_columns(int64_t first, int64_t count) const {
+    return transposed().some_rows(first, count).transposed();
+  }
 };
 
 struct MatrixUnits {
@@ -23,6 +26,11 @@ struct MatrixUnits {
   // out[a.rows, b.columns] = a * b on the calling thread alone, summed in float32 and rounded once.
   void (*multiply)(const Matrix& a, const Matrix& b, BFloat16* out);
 };
+
+// Of a product on the units in some `calls`, with its padding and its result's conversion, in the
+// terms of conv_pool/cost_model.h.
+double bfloat16_product_cost(const Context& context, int64_t rows, int64_t depth, int64_t columns,
+                             int64_t calls);
 
 // The most rows in one product. The library repacks its other operand in every call.
 constexpr int64_t kProductRows = 1024;

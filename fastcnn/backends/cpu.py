@@ -69,13 +69,15 @@ class _Tabulated:
     rows: int
     tensors: tuple[Tensor | None, ...]
     relu: bool = True
+    narrow_panel: Tensor | None = None  # the filters, if the matrix units make the projections
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.tensors if tensor is not None)
+        held = (*self.tensors, self.narrow_panel)
+        return sum(tensor.nbytes for tensor in held if tensor is not None)
 
     def __call__(self, ids: Tensor, lengths: Tensor | None) -> Tensor:
-        return call("frozen_forward", ids, lengths, *self.tensors, self.relu)
+        return call("frozen_forward", ids, lengths, *self.tensors, self.relu, self.narrow_panel)
 
 
 def tabulate(network: Network, order: Tensor, memory_budget: int, dtype: torch.dtype) -> _Tabulated:
@@ -90,15 +92,23 @@ def tabulate(network: Network, order: Tensor, memory_budget: int, dtype: torch.d
     row_of[ids] = torch.arange(len(ids), dtype=torch.int32, device="cpu")
     projections = table.new_empty(len(ids) + 2, row_size, dtype=dtype)
     projections[-1] = 0
+    # Then products in bfloat16 round nothing that the table would not round anyway.
+    if dtype == torch.bfloat16 and all(map(_is_exact_in_bfloat16, (*weights, table))):
+        table = table.bfloat16()
     parameters = (table, weights, biases, class_weight, class_bias)
-    packed = call("frozen_tabulate", sizes, ids[None], *parameters, projections)
+    packed, narrow_panel = call("frozen_tabulate", sizes, ids[None], *parameters, projections)
     filters = None
     if len(ids) == len(table):
         table = table.new_empty(len(table), 0)  # only its length is still needed
     elif dtype == torch.float32:  # a bypass would not round as a half-precision table does
         rows = [weight if weight.dim() == 4 else weight.transpose(1, 2) for weight in weights]
         filters = torch.cat([t.flatten() for pair in zip(rows, biases, strict=True) for t in pair])
-    return _Tabulated(len(ids), (sizes, table, row_of, projections, packed, filters), relu)
+    tensors = (sizes, table, row_of, projections, packed, filters)
+    return _Tabulated(len(ids), tensors, relu, narrow_panel)
+
+
+def _is_exact_in_bfloat16(values: Tensor) -> bool:
+    return torch.equal(values, values.bfloat16().float())
 
 
 def lrn_forward(x: Tensor, options: LrnOptions) -> Tensor:
@@ -122,14 +132,18 @@ class _Characters:
     def look_up_gradient(self, grad: Tensor, ids: Tensor, symbols: int) -> Tensor:
         return call("char_lookup_backward", grad, ids, symbols).sum(0)
 
-    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return call("char_conv_forward", x, weight, bias)
+    def convolve(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        return call("char_conv_forward", x, weight, bias, dtype)
 
-    def input_gradient(self, grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-        return call("char_conv_input_gradient", grad, x, weight)
+    def input_gradient(self, grad: Tensor, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        return call("char_conv_input_gradient", grad, x, weight, dtype)
 
-    def weight_gradient(self, grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-        return call("char_conv_weight_gradient", grad, x, weight)
+    def weight_gradient(
+        self, grad: Tensor, x: Tensor, weight: Tensor, dtype: torch.dtype
+    ) -> Tensor:
+        return call("char_conv_weight_gradient", grad, x, weight, dtype)
 
 
 characters = _Characters()

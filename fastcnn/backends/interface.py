@@ -30,7 +30,11 @@ class Tabulated(Protocol):
 
 
 class CharacterKernels(Protocol):
-    """The character net's layers on channels-last texts, in float32 or float64."""
+    """The character net's layers on channels-last texts.
+
+    Every tensor is float32 or float64, but a weight may be stored in a half type beside float32.
+    `dtype` is the precision that is asked for: with bfloat16, products may be rounded to it.
+    """
 
     def look_up(self, ids: Tensor, table: Tensor) -> Tensor:
         """[B, T, F]: each window's sum of `table[tap, id]`, where `table` is [k, symbols, F]."""
@@ -38,13 +42,17 @@ class CharacterKernels(Protocol):
     def look_up_gradient(self, grad: Tensor, ids: Tensor, symbols: int) -> Tensor:
         """The gradient of `look_up` for its table."""
 
-    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def convolve(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
         """Conv1d from [B, L, C] to [B, T, F]."""
 
-    def input_gradient(self, grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    def input_gradient(self, grad: Tensor, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
         """The gradient of `convolve` for `x`."""
 
-    def weight_gradient(self, grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    def weight_gradient(
+        self, grad: Tensor, x: Tensor, weight: Tensor, dtype: torch.dtype
+    ) -> Tensor:
         """The gradient of `convolve` for `weight`."""
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastcnn import backends, reference
-from fastcnn.arguments.checks import is_capturing
+from fastcnn.arguments.checks import compute_dtype, is_capturing
 from fastcnn.functional import relu_pool_lrn
 from fastcnn.modules.dropout import drop_out
 from fastcnn.modules.layers import call_obstacle, find_obstacle, warn_unfused
@@ -30,7 +30,8 @@ class LRNCharFCN(reference.LRNCharFCN):
             return super()._logits(ids)
         # The strips' sizes depend on the ids, which a compiled or captured graph cannot follow.
         static = torch.compiler.is_compiling() or is_capturing(ids) or not self.skip_blank_tail
-        return self._head(self._whole(ids) if static else self._live(ids))
+        logits = self._head(self._whole(ids) if static else self._live(ids))
+        return logits.to(compute_dtype(ids.device.type, self.output.weight.dtype))
 
     def _obstacle(self) -> str | None:
         for layer in (*self.body_layers(), *self.hidden_layers(), self.output):

@@ -1,8 +1,9 @@
 """The character net's linear layers, on channels-last texts.
 
-The CPU kernels serve float32 and float64 in eager mode, where they are measurably faster than
-oneDNN: their backward pass skips the zeros that ReLU and pooling leave in the gradient. Everything
-else goes to PyTorch's own operators.
+The CPU kernels serve eager mode, where they are measurably faster than oneDNN: their backward pass
+skips the zeros that ReLU and pooling leave in the gradient. Everything else goes to PyTorch's own
+operators. For half types the kernels' results are in float32, so that no sum between two layers,
+such as the blank tail's gradient, is taken in 8 bits.
 """
 
 from typing import Any
@@ -19,13 +20,16 @@ from fastcnn.ops.registry import refuse_second_derivatives
 
 
 def _kernels(x: Tensor, weight: Tensor) -> CharacterKernels | None:
-    device_type = weight.device.type
-    if torch.compiler.is_compiling() or compute_dtype(device_type, weight.dtype).itemsize < 4:
+    if torch.compiler.is_compiling():
         return None
-    backend = backends.choose(device_type, weight.dtype)
+    backend = backends.choose(weight.device.type, weight.dtype)
     return (
         None if backend == backends.REFERENCE or not x.numel() else backends.get(backend).characters
     )
+
+
+def _widened(values: Tensor) -> Tensor:
+    return values.float() if values.itemsize < 4 else values
 
 
 def _is_symbolic(size: int) -> bool:
@@ -42,6 +46,8 @@ def look_up(ids: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     dtype = compute_dtype(weight.device.type, weight.dtype)
     if on_gpu and gpu.prefers_one_hot(int(weight.shape[1]), dtype):
         return _convolve_one_hot(ids, weight, bias, dtype)
+    if kernels := _kernels(ids, weight):
+        weight = _widened(weight)
     table = F.pad(weight.permute(2, 1, 0), (0, 0, 1, 0))  # a blank adds nothing
     if on_gpu:
         # Most ids are blanks, and a GPU would sum their gradients one after another.
@@ -49,7 +55,7 @@ def look_up(ids: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return scores if bias is None else scores + bias
     if bias is not None:
         table = torch.cat([table[:1] + bias, table[1:]])
-    if kernels := _kernels(ids, weight):
+    if kernels:
         return _LookUp.apply(kernels, ids.contiguous(), table.contiguous())
     return _sum_columns(ids, table, skip_blanks=False)
 
@@ -79,13 +85,15 @@ def _sum_columns(ids: Tensor, table: Tensor, skip_blanks: bool) -> Tensor:
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Conv1d from [B, L, C] to [B, T, F]."""
     if kernels := _kernels(x, weight):
-        if x.shape[2] != weight.shape[1] or x.shape[1] < weight.shape[2] or x.dtype != weight.dtype:
+        x, dtype = _widened(x), compute_dtype(weight.device.type, weight.dtype)
+        fits = x.shape[2] == weight.shape[1] and x.shape[1] >= weight.shape[2]
+        if not fits or x.dtype != torch.promote_types(weight.dtype, torch.float32):
             raise ValueError(
                 f"a {weight.dtype} layer {list(weight.shape)} cannot follow one that gives "
                 f"{x.shape[1]} positions of {x.shape[2]} {x.dtype} channels"
             )
         bias = None if bias is None else bias.to(x.dtype).expand(len(weight)).contiguous()
-        return _Convolve.apply(kernels, x.contiguous(), weight.contiguous(), bias)
+        return _Convolve.apply(kernels, dtype, x.contiguous(), weight.contiguous(), bias)
     if weight.shape[2] == 1:
         return F.linear(x, weight.squeeze(2), bias)
     if _is_symbolic(x.shape[1]):  # Inductor's convolution would fail, or recompile for each length
@@ -113,21 +121,27 @@ class _LookUp(torch.autograd.Function):
 class _Convolve(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, kernels: CharacterKernels, x: Tensor, weight: Tensor, bias: Tensor | None
+        ctx: Any,
+        kernels: CharacterKernels,
+        dtype: torch.dtype,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
     ) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.kernels = kernels
-        return kernels.convolve(x, weight, bias)
+        ctx.kernels, ctx.dtype = kernels, dtype
+        return kernels.convolve(x, weight, bias, dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivatives()
         kernels: CharacterKernels = ctx.kernels
         (x, weight), flowing = ctx.saved_tensors, grad.contiguous()
-        _, need_x, need_weight, need_bias = ctx.needs_input_grad
+        _, _, need_x, need_weight, need_bias = ctx.needs_input_grad
         return (
             None,
-            kernels.input_gradient(flowing, x, weight) if need_x else None,
-            kernels.weight_gradient(flowing, x, weight) if need_weight else None,
+            None,
+            kernels.input_gradient(flowing, x, weight, ctx.dtype) if need_x else None,
+            kernels.weight_gradient(flowing, x, weight, ctx.dtype) if need_weight else None,
             grad.sum((0, 1)) if need_bias else None,
         )

@@ -5,6 +5,8 @@ import torch
 
 import fastcnn
 from fastcnn import reference
+from tests.ops.cpu_routes import routes_taken
+from tests.ops.harness import assert_identical
 
 TINY = {
     "alphabet_size": 9,
@@ -70,6 +72,40 @@ def test_the_papers_variants_with_dropout(head, lrn):
     fused, plain = twins(head=head, lrn=lrn)
     ids = texts([300, 0, 1014], 1014, 69)
     torch.testing.assert_close(results(fused, ids), results(plain, ids), rtol=1e-9, atol=1e-11)
+
+
+def in_bfloat16(model, ids, autocast):
+    with torch.autocast("cpu", enabled=autocast):
+        logits = model(ids)
+    assert logits.dtype == torch.bfloat16
+    return [logits, *torch.autograd.grad(logits.float().sum(), list(model.parameters()))]
+
+
+@pytest.mark.parametrize("autocast", [False, True], ids=["stored", "autocast"])
+@pytest.mark.parametrize("route", [None, "bfloat16"], ids=["no units", "units"])
+def test_bfloat16_errs_at_most_twice_as_much_as_pytorch(route, autocast):
+    """Hundreds of texts share the blank tail, whose gradient a sum in bfloat16 would lose."""
+    fused, plain = twins(torch.float32 if autocast else torch.bfloat16, **TINY)
+    ids = texts([0, 3, 9] * 200 + [30, 60, 120] * 20, 120)
+    with routes_taken(route, speedup=8 if route else 0) as taken:
+        ours = in_bfloat16(fused, ids, autocast)
+    assert taken == ({"bfloat16", "product gradients"} if route else set())
+    theirs = in_bfloat16(plain, ids, autocast)
+    logits = plain.double()(ids)
+    truth = [logits, *torch.autograd.grad(logits.sum(), list(plain.parameters()))]
+    for own, other, exact in zip(ours, theirs, truth, strict=True):
+        assert (own - exact).norm() <= 2 * (other - exact).norm()
+
+
+@pytest.mark.parametrize("route", [None, "bfloat16"], ids=["float32", "units"])
+def test_results_do_not_depend_on_the_thread_count(threads, route):
+    fused, _ = twins(torch.float32, **TINY | {"layers": [(40, 5, 3), (70, 3, 2)], "hidden": 40})
+    ids, found = texts([0, 31, 120, 77] * 20, 120), []
+    for count in (1, 2, 7):
+        threads(count)
+        with routes_taken(route), torch.autocast("cpu", enabled=route is not None):
+            found.append(results(fused, ids))
+        assert_identical(found[-1], found[0])
 
 
 @pytest.mark.parametrize(("large", "width", "hidden"), [(False, 256, 1024), (True, 1024, 2048)])

@@ -12,6 +12,7 @@ from torch.nn.utils.parametrizations import spectral_norm
 
 import fastcnn
 from fastcnn import reference
+from tests.ops.cpu_routes import AMX, routes_taken
 from tests.ops.harness import assert_identical, poisoned_outputs, small_integers
 
 
@@ -64,6 +65,47 @@ def test_half_precision_table_errs_by_less_than_its_epsilon(target, dtype):
     ids = torch.randint(50, (4, 20), device=target.device)
     error = fastcnn.freeze(model, table_dtype=dtype)(ids) - model(ids)
     assert error.abs().max() < torch.finfo(dtype).eps * model(ids).abs().max()
+
+
+def test_on_matrix_units_scores_depend_on_neither_budget_batch_nor_threads(cpu_target, threads):
+    model = fastcnn.TextCNN(300, 75, 5, num_filters=70).bfloat16().float().eval()
+    ids = torch.randint(300, (6, 30))
+    in_float32 = fastcnn.freeze(model, table_dtype=torch.bfloat16)(ids)
+    with routes_taken("bfloat16") as building:
+        whole, partial = (fastcnn.freeze(model, size, torch.bfloat16) for size in (1 << 30, 50_000))
+    with routes_taken() as serving:
+        expected = whole(ids)
+        for count in (1, 3):
+            threads(count)
+            assert_identical(partial(ids), expected)
+            assert_identical(torch.cat([partial(text[None]) for text in ids]), expected)
+    assert building == serving == {"bfloat16"}
+    truth = model(ids)
+    assert (expected - truth).norm() < 1.1 * (in_float32 - truth).norm()
+    with routes_taken(speedup=0) as elsewhere:
+        torch.testing.assert_close(
+            pickle.loads(pickle.dumps(partial))(ids), expected, atol=1e-3, rtol=0
+        )
+    assert not elsewhere
+
+
+@pytest.mark.parametrize(
+    ("model_dtype", "table_dtype", "speedup", "expected"),
+    [
+        (torch.bfloat16, torch.bfloat16, AMX, {"bfloat16"}),
+        (torch.bfloat16, torch.bfloat16, 2, set()),
+        (torch.bfloat16, torch.float32, AMX, set()),
+        (torch.float32, torch.bfloat16, AMX, set()),
+    ],
+    ids=["bfloat16", "slow units", "float32 table", "float32 model"],
+)
+def test_matrix_units_build_only_what_they_round_no_further(
+    model_dtype, table_dtype, speedup, expected
+):
+    model = fastcnn.TextCNN(20, 300, 5, num_filters=128).to(model_dtype)
+    with routes_taken(speedup=speedup) as taken:
+        fastcnn.freeze(model, table_dtype=table_dtype)
+    assert taken == expected
 
 
 def test_nan_in_a_used_row_reaches_the_logits(target):

@@ -5,7 +5,7 @@ import torch
 
 from fastcnn import functional, reference
 from fastcnn.backends.support import matrix_units as detection
-from tests.ops.cpu_routes import AMX, routes_taken
+from tests.ops.cpu_routes import AMX, routes_taken, skip_unless_screening
 from tests.ops.harness import assert_as_accurate, assert_identical, make_case, poisoned_outputs
 
 BOTH_PASSES = {"bfloat16", "product gradients"}
@@ -100,6 +100,41 @@ def test_the_cost_model_rounds_only_bfloat16_and_only_with_units(dtype, speedup,
     assert taken == expected
 
 
+WORK = {
+    "short texts": {"batch": 64, "length": 32, "rows": 600, "dim": 300},
+    "long texts": {"batch": 2, "length": 600, "rows": 5000, "dim": 300},
+    "encoder": {"batch": 4, "length": 128, "dim": 768, "floats": True},
+    "one text": {"batch": 1, "length": 12, "dim": 300},
+}
+
+
+@pytest.mark.parametrize(
+    ("work", "speedup", "dtype", "takes_units"),
+    [
+        ("short texts", AMX, torch.bfloat16, True),
+        ("short texts", AMX, torch.float32, False),
+        ("short texts", 1, torch.bfloat16, False),
+        ("long texts", AMX, torch.bfloat16, True),
+        ("long texts", AMX, torch.float32, True),
+        ("encoder", AMX, torch.bfloat16, True),
+        ("encoder", AMX, torch.float32, True),
+        # Units that only double the speed gain nothing over screening in int16.
+        ("long texts", 2, torch.float32, False),
+        ("encoder", 2, torch.bfloat16, False),
+        ("encoder", 2, torch.float32, False),
+        ("one text", 2, torch.bfloat16, False),
+        ("one text", AMX, torch.float32, False),
+    ],
+    ids=str,
+)
+def test_the_cost_model_follows_the_units_speed(cpu_target, work, speedup, dtype, takes_units):
+    skip_unless_screening(cpu_target)
+    case = make_case(**WORK[work], widths=(3,), filters=(256,), draw=torch.randn).to("cpu", dtype)
+    with routes_taken(speedup=speedup) as taken, torch.no_grad():
+        case.forward(functional)
+    assert any("bfloat16" in route for route in taken) == takes_units
+
+
 def test_small_work_does_not_repay_a_call_to_the_library():
     with routes_taken() as taken:
         make_case().run(functional, dtype=torch.bfloat16)
@@ -112,7 +147,8 @@ def test_small_work_does_not_repay_a_call_to_the_library():
         ("amx_bf16 avx512_bf16", "avx512", True, AMX),
         ("amx_bf16 avx512_bf16", "avx512", False, 0),
         ("amx_bf16 avx512_bf16", "avx2", True, 0),
-        ("avx512_bf16", "avx512", False, 2),
+        ("avx512_bf16 sse4a", "avx512", False, 2),
+        ("avx512_bf16 avx512_fp16", "avx512", False, 0),
         ("neon bf16", "portable", False, 2),
         ("avx512_vnni", "avx512", False, 0),
     ],

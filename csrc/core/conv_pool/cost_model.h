@@ -27,15 +27,6 @@ inline std::pair<int64_t, int64_t> fullest_chunk(const Texts& texts, int64_t chu
 // Those of the matrix units are estimates. The routes round differently, so nothing here may depend
 // on the number of threads.
 
-// Of a product on the matrix units in some `calls`, with its padding and its result's conversion.
-inline double bfloat16_product_cost(const Context& context, int64_t rows, int64_t depth,
-                                    int64_t columns, int64_t calls) {
-  constexpr double kCall = 150'000;  // 30 us
-  const auto padded = [](int64_t size) { return double(round_up(size, NarrowMatrix::kPadding)); };
-  const double vectors = padded(rows) * padded(columns) / context.kernels<float>().lanes;
-  return vectors * (padded(depth) / context.matrix_units->speedup + 6) + calls * kCall;
-}
-
 // Whether product_gradients.h beats adding up `terms` rows for each of the two gradients.
 inline bool prefers_product_gradients(const Context& context, int64_t tokens, int64_t taps,
                                       int64_t dim, int64_t terms) {

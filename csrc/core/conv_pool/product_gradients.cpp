@@ -62,7 +62,7 @@ void sum_by_token(const Winners<float>& winners, const Filters<float>& block,
 std::optional<ProductGradients> ProductGradients::where_faster(const Winners<float>& winners) {
   const Context& context = winners.context;
   const int64_t tokens = winners.ids.size(), taps = count_taps(winners.layers);
-  if (!context.matrix_units || !context.gives_bfloat16 || tokens == 0) return std::nullopt;
+  if (!context.rounds_products() || tokens == 0) return std::nullopt;
   const Kernels<float>& kernels = context.kernels<float>();
   const int64_t dim = winners.texts.dim;
   RouteProbe* const probe = context.route_probe;

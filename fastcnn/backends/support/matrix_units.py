@@ -16,4 +16,7 @@ def bfloat16_speedup(level: str) -> float:
         return 0
     if level == "avx512" and has.get("amx_bf16"):
         return 8 if may_use_amx() else 0
-    return 2 if (level == "avx512" and has.get("avx512_bf16")) or has.get("bf16") else 0
+    # Only AMD has SSE4a. On Intel's recent cores, as where a virtual machine hides their AMX,
+    # AVX512-BF16 is slower than float32.
+    on_amd = level == "avx512" and has.get("avx512_bf16") and has.get("sse4a")
+    return 2 if on_amd or has.get("bf16") else 0
