@@ -29,12 +29,12 @@ FOLDS = 10
 FILE = results.FOLDER / "accuracy.json"
 
 
-def fastcnn(*arguments):
+def fastcnn(*arguments, stream="stdout"):
     command = [sys.executable, "-m", "fastcnn", *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, encoding="utf-8")
     if done.returncode:
         sys.exit(done.stderr)
-    return done.stdout
+    return getattr(done, stream)
 
 
 def splits(case, runs):
@@ -68,6 +68,7 @@ def cpu_seconds():
 
 def measure(case, runs, options):
     found = {"accuracy": [], "confidence": [], "cpu_seconds": [], "compressed": []}
+    found["unfinished"] = []
     for seed, split in enumerate(splits(case, runs)):
         with tempfile.TemporaryDirectory() as folder:
             model, small = Path(folder, "model"), Path(folder, "small")
@@ -77,12 +78,13 @@ def measure(case, runs, options):
                 files[role].write_text("".join(f"{json.dumps(one)}\n" for one in records))
             data = [files["train"], *(["--dev", files["dev"]] if "dev" in files else [])]
             before = cpu_seconds()
-            fastcnn("train", *data, "--out", model, "--quiet", "--seed", seed, *options)
+            train = ["train", *data, "--out", model, "--quiet", "--seed", seed, *options]
+            found["unfinished"].append("Training ended" in fastcnn(*train, stream="stderr"))
             found["cpu_seconds"].append(round(cpu_seconds() - before, 1))
             report = json.loads(fastcnn("evaluate", model, files["test"], "--json"))
             for name in ("accuracy", "confidence"):
                 found[name].append(round(100 * report[name], 2))
-            if ":" not in case:
+            if ":" not in case and "--preset" not in options:
                 out = ["--data", files["test"], "--out", small, "--json"]
                 found["compressed"].append(json.loads(fastcnn("compress", model, *out)))
     sizes = {f"{role}_rows": len(rows) for role, rows in split.items()}

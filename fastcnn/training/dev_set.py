@@ -21,14 +21,12 @@ class DevSet:
         return self._count
 
     def figures(self) -> dict[str, float]:
-        sums, places = np.zeros(4), np.arange(len(self._own))
+        objective, sums, places = self._objective, np.zeros(5), np.arange(len(self._own))
         for rows, logits in self._learner.batches_of_logits(self._own.texts):
-            sums += self._objective.tally(logits, self._own.answers.take(places[rows]))
-        loss, exact, right, given_and_true = self._machine.sum(sums).tolist()
-        figures = {"dev_loss": loss / self._count, "dev_accuracy": exact / self._count}
-        if self._objective.labels.is_multi:
-            figures["dev_f1"] = 2 * right / max(given_and_true, 1)
-        return figures
+            answers = self._own.answers.take(places[rows])
+            loss, _ = objective.loss_for(answers, 1)(logits)
+            sums += objective.tally(loss, logits, answers.truth)
+        return objective.figures("dev", self._machine.sum(sums))
 
     def score(self, figures: dict[str, float]) -> tuple[float, float]:
         """How good the model is, and how far below the best a later one may be and still win."""

@@ -69,15 +69,18 @@ class Learner(ABC):
     @abstractmethod
     def encode(self, texts: Sequence[str]) -> Ragged: ...
 
-    def set_gradients(self, texts: Ragged, loss: Loss, random: np.random.Generator) -> float:
-        """Leave the network ready for a step on `texts`, and return their loss."""
+    def set_gradients(
+        self, texts: Ragged, loss: Loss, random: np.random.Generator
+    ) -> tuple[float, Floats]:
+        """Leave the network ready for a step on `texts`, and return their loss and logits."""
         self.network.read(texts.padded(self.recipe.max_length, self.margin))
         return self._add_gradients(loss, random)
 
-    def _add_gradients(self, loss: Loss, random: np.random.Generator) -> float:
-        value, gradient = loss(self.network.forward(int(random.integers(2**32))))
+    def _add_gradients(self, loss: Loss, random: np.random.Generator) -> tuple[float, Floats]:
+        logits = self.network.forward(int(random.integers(2**32)))
+        value, gradient = loss(logits)
         self.network.backward(gradient)
-        return value
+        return value, logits
 
     def batches_of_logits(self, texts: Ragged) -> Iterator[tuple[slice, Floats]]:
         most = texts_per_batch(self.architecture["num_classes"])

@@ -77,13 +77,20 @@ class Objective:
 
         return binary_cross_entropy if self.labels.is_multi else cross_entropy
 
-    def tally(self, logits: Floats, answers: Answers) -> NDArray[np.float64]:
-        """Sums over the texts: loss, texts wholly right, labels right, labels given and true."""
-        truth = answers.truth
+    def tally(self, loss: float, logits: Floats, truth: Ragged) -> NDArray[np.float64]:
+        """Sums for `figures`: texts, their `loss`, those wholly right, and micro F1's two parts."""
         if self.labels.is_multi:
             chosen, true = self.labels.chosen(logits), self.targets(truth) > 0
             counts = (chosen == true).all(1).sum(), (chosen & true).sum(), chosen.sum() + true.sum()
         else:
-            right = (logits.argmax(1) == truth.ids).sum()
-            counts = right, right, 2 * len(truth)
-        return np.array([self.loss_for(answers, 1)(logits)[0], *counts])
+            right = np.count_nonzero(logits.argmax(1) == truth.ids)
+            counts = right, right, 2 * len(logits)
+        return np.array([len(logits), loss, *counts])
+
+    def figures(self, role: str, tally: NDArray[np.float64]) -> dict[str, float]:
+        """For the history, under names that start with `role`."""
+        texts, loss, exact, right, given_and_true = tally.tolist()
+        figures = {f"{role}_loss": loss / texts, f"{role}_accuracy": exact / texts}
+        if self.labels.is_multi:
+            figures[f"{role}_f1"] = 2 * right / max(given_and_true, 1)
+        return figures

@@ -76,13 +76,30 @@ def plot_classes(report: Report, path: Path, font: StrPath | None = None) -> boo
     return names == wanted
 
 
-def plot_history(history: Sequence[dict[str, float]], path: Path) -> None:
+def history_figure(history: Sequence[dict[str, float]]) -> Figure:
+    """Draws whichever figures the checks have."""
     figure = Figure((9, 3.5), layout="constrained")
-    panels = {"loss": ("train_loss", "dev_loss"), "score": ("dev_accuracy", "dev_f1")}
-    for axes, (title, names) in zip(figure.subplots(1, 2), panels.items(), strict=True):
-        for name in names:
+    losses, scores = figure.subplots(1, 2)
+    for axes, measure, line in (
+        (losses, "loss", "-"),
+        (scores, "accuracy", "-"),
+        (scores, "f1", "--"),
+    ):
+        for role, color in (("train", "C0"), ("dev", "C1")):
+            name, label = f"{role}_{measure}", f"{role} {measure.replace('f1', 'micro F1')}"
             if points := [(check["epoch"], check[name]) for check in history if name in check]:
-                axes.plot(*zip(*points, strict=True), marker=".", label=name.replace("_", " "))
+                axes.plot(*zip(*points, strict=True), f".{line}", color=color, label=label)
                 axes.legend()
-        axes.set(xlabel="epoch", ylabel=title)
-    figure.savefig(path, dpi=120)
+    losses.set(xlabel="epoch", ylabel="loss")
+    scores.set(xlabel="epoch", ylabel="score")
+    if smoothing := history and history[-1].get("label_smoothing"):
+        losses.set_ylabel("smoothed loss")
+        losses.set_title(f"With label smoothing of {smoothing:g}, it cannot reach 0", fontsize=9)
+    figure.supxlabel(
+        "Training figures are of the batches since the last check, with dropout on.", fontsize=8
+    )
+    return figure
+
+
+def plot_history(history: Sequence[dict[str, float]], path: Path) -> None:
+    history_figure(history).savefig(path, dpi=120)

@@ -69,10 +69,14 @@ class Reporter:
             self._bar.update()
 
     def record(self, check: dict[str, float]) -> None:
-        figures = {name: value for name, value in check.items() if name not in ("step", "epoch")}
+        figures = {name: check[name] for name in check if name.startswith(("train_", "dev_"))}
+        smoothing = check.get("label_smoothing")
         if self._writer is not None:
             for name, value in figures.items():
                 self._writer.add_scalar(name.replace("_", "/"), value, check["step"])
+            if smoothing:  # as a curve of its own, which is shown beside the losses
+                self._writer.add_scalar("loss_includes/label_smoothing", smoothing, check["step"])
             self._writer.flush()
         shown = (f"{name.replace('_', ' ')} {value:.4f}" for name, value in figures.items())
-        self.say(f"epoch {check['epoch']:.4g}: {', '.join(shown)}")
+        note = " (smoothed loss)" if smoothing else ""
+        self.say(f"epoch {check['epoch']:.4g}: {', '.join(shown)}{note}")

@@ -13,6 +13,7 @@ from fastcnn.training.machine import Machine
 from fastcnn.training.objective import Objective
 from fastcnn.training.reporter import Reporter
 from fastcnn.training.splits import Split
+from fastcnn.training.unfinished import EarlierLosses
 
 _WARM_UP = 0.05  # of the steps
 _MOST_CHECKS = 20  # by default
@@ -43,8 +44,18 @@ class Trainer:
         self._learner, self._objective, self._recipe = learner, objective, learner.recipe
         self._train, self._dev = train, DevSet(dev, learner, objective, machine)
         self._machine, self._reporter, self._checkpoint = machine, reporter, checkpoint
-        self._steps_per_epoch = -(-len(train) // self._recipe.batch_size)
-        self._total_steps = self._steps_per_epoch * self._recipe.epochs
+        recipe = learner.recipe
+        self._steps_per_epoch = -(-len(train) // recipe.batch_size)
+        self._total_steps = self._steps_per_epoch * recipe.epochs
+        # On small data an epoch is a handful of steps, too few to judge progress by.
+        epochs_apart = -(-recipe.epochs // _MOST_CHECKS)
+        self._interval = recipe.check_every or self._steps_per_epoch * epochs_apart
+        first_end = self._total_steps
+        if recipe.patience and len(dev):
+            first_end = min(first_end, (recipe.patience + 1) * self._interval)
+        self._earlier = EarlierLosses(
+            learner, objective, train, dev, self.rate_factor, first_end, self._total_steps
+        )
         self._order = (-1, np.empty(0, np.int64))  # an epoch, and its rows
         self._best_parameters: State = {}
         self.progress = Progress()
@@ -63,44 +74,49 @@ class Trainer:
             factor *= min(1, rising, (1 - step / self._total_steps) / (1 - _WARM_UP))
         return factor
 
-    @np.errstate(over="ignore", invalid="ignore")  # a run that diverges is told so, once
     def run(self) -> None:
         """Train, and leave the learner with the weights that did best on the dev rows."""
         recipe, progress, reporter = self._recipe, self.progress, self._reporter
-        # On small data an epoch is a handful of steps, too few to judge progress by.
-        interval = recipe.check_every or self._steps_per_epoch * -(-recipe.epochs // _MOST_CHECKS)
-        with reporter.following(progress.step, self._total_steps):
+        with (
+            reporter.following(progress.step, self._total_steps),
+            np.errstate(over="ignore", invalid="ignore"),  # a run that diverges is told so, once
+        ):
             while progress.step < self._total_steps:
                 if recipe.patience and progress.checks_since_best >= recipe.patience:
                     reporter.say(f"Stopping early: no gain in {recipe.patience} checks")
                     break
-                stop = min(progress.step + interval, self._total_steps)
+                stop = min(progress.step + self._interval, self._total_steps)
                 check = {"step": stop, "epoch": stop / self._steps_per_epoch}
-                check["train_loss"] = self._train_until(stop)
+                check |= self._train_until(stop)
                 check |= self._check_dev()
+                if recipe.label_smoothing:
+                    check["label_smoothing"] = recipe.label_smoothing
                 progress.history.append(check)
                 self._save()
                 reporter.record(check)
+        if warning := self._earlier.warning(progress.step, self._steps_per_epoch):
+            reporter.notice(warning)
         self._keep_best()
 
-    def _train_until(self, stop: int) -> float:
-        """Returns the mean loss."""
+    def _train_until(self, stop: int) -> dict[str, float]:
+        """Returns the figures of these steps' batches, as they were met: with dropout."""
         learner, machine, progress = self._learner, self._machine, self.progress
         random = np.random.default_rng([self._recipe.seed, 1, progress.step, machine.rank])
-        total, seen = 0.0, 0
+        sums = np.zeros(5)
         for step in range(progress.step, stop):
+            self._earlier.before_step(step)
             rows = self.batch_rows(step)
             batch = self._train.take(machine.share(rows))
             loss = self._objective.loss_for(batch.answers, 1 / len(rows))
-            total += learner.set_gradients(batch.texts, loss, random) * len(rows)
-            seen += len(rows)
+            value, logits = learner.set_gradients(batch.texts, loss, random)
+            sums += self._objective.tally(value * len(rows), logits, batch.answers.truth)
             learner.network.step(self.rate_factor(step))
             self._reporter.count_step()
         progress.step = stop
-        mean = float(machine.sum(total)) / seen
-        if not math.isfinite(mean):
+        figures = self._objective.figures("train", machine.sum(sums))
+        if not math.isfinite(mean := figures["train_loss"]):
             raise ValueError(f"training diverged (the loss is {mean}); lower the learning rate")
-        return mean
+        return figures
 
     def _check_dev(self) -> dict[str, float]:
         if not len(self._dev):
@@ -130,6 +146,7 @@ class Trainer:
         is_wanted = self._machine.rank == 0 and progress.step < self._total_steps
         if checkpoint and is_wanted and checkpoint.is_due:
             groups = {"best": self._best_parameters, "optimizers": network.optimizer_state()}
+            groups["earlier losses"] = self._earlier.measured
             if progress.best_step != progress.step:
                 groups["latest"] = network.parameters()
             checkpoint.write(vars(progress), groups)
@@ -144,6 +161,7 @@ class Trainer:
             return
         progress, groups = saved
         self.progress, self._best_parameters = Progress(**progress), groups.get("best", {})
+        self._earlier.measured = groups.get("earlier losses", {})
         network.load_parameters(groups.get("latest", self._best_parameters))
         network.load_optimizer_state(groups["optimizers"])
         self._reporter.say(f"Resuming at step {self.progress.step:,} of {self._total_steps:,}")

@@ -203,8 +203,11 @@ def test_pretrained_vectors(tmp_path, capsys, embedding):
 def test_tensorboard_logs(tmp_path):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     classifier = Classifier(**{**SMALL, "epochs": 2}).fit(TEXTS, LABELS, tensorboard=tmp_path)
-    logged = events.EventAccumulator(str(tmp_path)).Reload().Scalars("dev/loss")
-    assert [e.value for e in logged] == pytest.approx([c["dev_loss"] for c in classifier.history_])
+    logs = events.EventAccumulator(str(tmp_path)).Reload()
+    tags = {"dev/loss": "dev_loss", "train/accuracy": "train_accuracy"}
+    for tag, name in {**tags, "loss_includes/label_smoothing": "label_smoothing"}.items():
+        expected = [check[name] for check in classifier.history_]
+        assert [event.value for event in logs.Scalars(tag)] == pytest.approx(expected)
 
 
 def test_two_processes_under_torchrun_train_the_model_that_one_does(tmp_path):
@@ -217,8 +220,10 @@ def test_two_processes_under_torchrun_train_the_model_that_one_does(tmp_path):
     done = subprocess.run([sys.executable, *torchrun, *train], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("153 rows to train on") == 1
-    alone = Classifier(**settings).fit(TEXTS, LABELS).predict_proba(TEXTS)
-    np.testing.assert_allclose(fastcnn.load(tmp_path).predict_proba(TEXTS), alone, atol=1e-3)
+    assert done.stderr.count("still clearly improving") == 1
+    alone, shared = Classifier(**settings).fit(TEXTS, LABELS), fastcnn.load(tmp_path)
+    np.testing.assert_allclose(shared.predict_proba(TEXTS), alone.predict_proba(TEXTS), atol=1e-3)
+    assert shared.history_[0] == pytest.approx(alone.history_[0], abs=0.01)
 
 
 def test_a_character_model_resumes_too(tmp_path, monkeypatch):

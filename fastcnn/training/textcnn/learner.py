@@ -7,6 +7,7 @@ import numpy as np
 
 from fastcnn.networks.architecture import TABLE, Architecture
 from fastcnn.packages import require
+from fastcnn.runtime.scorer import Floats
 from fastcnn.text.lexicon import PAD
 from fastcnn.text.ragged import Ragged
 from fastcnn.text.vocabulary import Vocabulary
@@ -59,12 +60,14 @@ class TextCNNLearner(Learner):
         ids[draws < recipe.token_dropout] = PAD
         return Ragged(ids, texts.lengths)
 
-    def set_gradients(self, texts: Ragged, loss: Loss, random: np.random.Generator) -> float:
-        value = super().set_gradients(self._partly_hidden(texts, random), loss, random)
+    def set_gradients(
+        self, texts: Ragged, loss: Loss, random: np.random.Generator
+    ) -> tuple[float, Floats]:
+        first_pass = super().set_gradients(self._partly_hidden(texts, random), loss, random)
         if self.recipe.adversarial:
             self.network.move_against(self.recipe.adversarial * len(texts) ** 0.5)
             self._add_gradients(loss, random)
-        return value
+        return first_pass
 
     def finish(self) -> State:
         """Each row becomes its whole vector."""
