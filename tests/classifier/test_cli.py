@@ -11,7 +11,7 @@ import torch
 
 import fastcnn
 from fastcnn.backends import cpu
-from fastcnn.cli import comparison, inputs, main
+from fastcnn.cli import _COMMANDS, comparison, inputs, main
 from fastcnn.datafiles import lines as files
 from fastcnn.training import plots
 from fastcnn.training.recipe import SETTINGS
@@ -252,7 +252,7 @@ def test_the_manual_and_the_commands_have_the_same_options(run):
     def options(text):
         return set(re.findall(r"--[a-z][-a-z]*[a-z]", text))
 
-    commands = ("train", "evaluate", "predict", "explain", "compress", "serve", "export", "")
+    commands = (*_COMMANDS, "")
     real = options(" ".join(run(*command.split(), "--help").out for command in commands))
     manual, deploying = (
         options((Path(__file__).parents[2] / "docs" / name).read_text("utf-8"))
