@@ -1,6 +1,6 @@
 """Follows one call of a model, function by function."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from contextlib import nullcontext
 from operator import attrgetter
 from typing import Any
@@ -166,7 +166,7 @@ class Call(TorchFunctionMode):
             return step.args[0]
         defers = nodes[0].is_deferred()
         if type(described) is str:
-            self._give_up(nodes, described)
+            self._give_up(nodes, described, joins=step.func in effects.JOINS)
         elif len(nodes) > 1 and any(node.is_deferred() != defers for node in nodes):
             self.compute_all()
         else:
@@ -298,20 +298,20 @@ class Call(TorchFunctionMode):
             for site in () if type(description) is Pooled else description.sites:
                 self.findings.obstacles.setdefault(site, why)
 
-    def _give_up(self, nodes: list[Node], reason: str) -> None:
-        """Make these ordinary tensors."""
+    def _give_up(self, nodes: list[Node], reason: str, joins: bool = False) -> None:
+        """Make these ordinary tensors, for a step that `joins` them into one, or any other."""
         self._blame(nodes, reason)
         for node in nodes:
             self._nodes.pop(id(node.tensor()), None)
         deferred = {type(node.description) for node in nodes if node.is_deferred()}
         if deferred == {Pooled}:
-            self._fuse()
+            self._fuse({site for node in nodes if joins for site in node.description.sites})
         elif deferred:
             self.compute_all()
 
-    def _fuse(self) -> None:
+    def _fuse(self, joined: Set[Site] = frozenset()) -> None:
         self._script = None
-        self._tape.fuse()
+        self._tape.fuse(joined)
 
     def compute_all(self) -> None:
         self._script, self._scripts = None, []  # autograd may keep their stand-ins

@@ -25,6 +25,7 @@ IMITATED = {
 }
 VIEWS = {func for func, rule in RULES.items() if rule in (views.view, lookups.detach)}
 VIEWS |= functions("contiguous")
+JOINS = functions("cat concat concatenate stack")
 IN_PLACE = {func for func in RULES if func.__name__.endswith("_") and func.__name__[-2] != "_"}
 _OPERATORS = "setitem set iadd isub imul itruediv idiv ifloordiv imod ipow iand ior ixor"
 _WRITERS = {f"__{name}__" for name in f"{_OPERATORS} ilshift irshift array dlpack".split()}

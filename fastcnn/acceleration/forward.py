@@ -1,6 +1,6 @@
 """`accelerate`, and what it puts in the place of a module's `forward`.
 
-`torch.save(model)` records this module's classes by name, so they must stay here.
+`torch.save(model)` records this module's classes, and `rebuilt`, by name, so they must stay here.
 """
 
 import copy
@@ -110,15 +110,27 @@ class Bound:
         return getattr(self.__func__.own or type(self.__self__).forward, name)
 
     def attach(self) -> None:
-        self.__self__.forward = self
+        vars(self.__self__)["forward"] = self
         torch_private.on_replication(self.__self__, self.replicate)
-        vars(self.__self__)["__prepare_scriptable__"] = self.unaccelerated
+        attributes = vars(self.__self__)
+        attributes["__prepare_scriptable__"] = self.unaccelerated
+        attributes.pop("__reduce_ex__", None)
+        if self.__func__.own is None:  # which may refer to the layer, and cannot be saved before it
+            attributes["__reduce_ex__"] = self.reduce
+
+    def reduce(self, protocol: int) -> tuple[Any, ...]:
+        """How to copy or pickle the layer, so that even a shallow copy has its own `forward`."""
+        reduced: Any = type(self.__self__).__reduce_ex__(self.__self__, protocol)
+        make, arguments, state, *rest = (*reduced, None)[: max(len(reduced), 3)]
+        if isinstance(state, dict):
+            state = {name: value for name, value in state.items() if not _is_attached(value)}
+        return rebuilt, (make, arguments, self.__func__), state, *rest
 
     def unaccelerated(self) -> nn.Module:
         """The layer as it was written, for `torch.jit.script`, which edits what it is given."""
         twin = copy.copy(self.__self__)
         for name, value in list(vars(twin).items()):
-            if value is self or getattr(value, "__self__", None) is self:
+            if _is_attached(value):
                 delattr(twin, name)
             elif isinstance(value, dict):
                 vars(twin)[name] = copy.copy(value)
@@ -127,8 +139,18 @@ class Bound:
     def replicate(self) -> nn.Module:
         """DataParallel's replicas must each run on their own parameters."""
         replica = torch_private.replica_of(self.__self__)
-        replica.forward = Bound(self.__func__, replica)
+        Bound(self.__func__, replica).attach()
         return replica
+
+
+def _is_attached(value: Any) -> bool:
+    return isinstance(value, Bound) or isinstance(getattr(value, "__self__", None), Bound)
+
+
+def rebuilt(make: Callable[..., Model], arguments: Any, function: "Unfollowed | Followed") -> Model:
+    layer = make(*arguments)
+    Bound(function, layer).attach()
+    return layer
 
 
 class _Forward:

@@ -94,8 +94,8 @@ def distinct_vectors(source: Tokens) -> tuple[Tensor, Tensor, Tensor]:
     return ids, vectors_of(ids, source.text.channels), rows
 
 
-def maxima(wanted: Iterable[Pooled], kernels: Kernels) -> list[Tensor]:
-    """Each as a new tensor."""
+def maxima(wanted: Iterable[Pooled], kernels: Kernels, are_joined: bool) -> list[Tensor]:
+    """Each as a new tensor. If they `are_joined`, a loss that reaches one reaches all."""
     by_source: dict[Hashable, dict[int, Branch]] = {}
     pairs = [(pooled.scores, pooled.shape) for pooled in wanted if pooled.scores is not None]
     for scores, _ in pairs:
@@ -105,9 +105,7 @@ def maxima(wanted: Iterable[Pooled], kernels: Kernels) -> list[Tensor]:
     found: dict[int, Tensor] = {}
     for branches in by_source.values():
         for group in _groups(list(branches.values())):
-            features = kernels.features(group)
-            counts = [branch.weight.shape[0] for branch in group.branches]
-            parts = features.split_with_sizes(counts, 1) if len(counts) > 1 else (features,)
+            parts = _features_by_branch(group, kernels, are_joined)
             for branch, y in zip(group.branches, parts, strict=True):
                 y = y if branch.signs is None else y * branch.signs.to(y.dtype)
                 for step in branch.steps[group.relu :]:
@@ -117,6 +115,41 @@ def maxima(wanted: Iterable[Pooled], kernels: Kernels) -> list[Tensor]:
         _arranged([found[id(branch)] for branch in scores.branches], scores, shape)
         for scores, shape in pairs
     ]
+
+
+def _features_by_branch(group: Group, kernels: Kernels, are_joined: bool) -> Sequence[Tensor]:
+    """The op gives zeros to filters that the loss does not reach, where PyTorch gives no gradient.
+
+    An optimizer would decay those filters and move them by momentum, so the zeros are dropped.
+    """
+    counts = [branch.weight.shape[0] for branch in group.branches]
+    if len(counts) == 1:
+        return [kernels.features(group)]
+    if are_joined or not torch.is_grad_enabled():
+        return kernels.features(group).split_with_sizes(counts, 1)
+    is_reached = [True] * len(counts)
+
+    def note(gradients: Any) -> None:
+        is_reached[:] = (gradient is not None for gradient in gradients)
+
+    def drop_zeros(index: int, gradients: Any, _: Any) -> Any:
+        is_spurious = not is_reached[index] and gradients[0] is not None and not gradients[0].any()
+        return (None,) if is_spurious else None
+
+    def gated(index: int, tensor: Any) -> Any:
+        if tensor is not None and tensor.requires_grad:
+            tensor = tensor.view_as(tensor)
+            tensor.grad_fn.register_hook(partial(drop_zeros, index))
+        return tensor
+
+    branches = [
+        branch._replace(weight=gated(index, branch.weight), bias=gated(index, branch.bias))
+        for index, branch in enumerate(group.branches)
+    ]
+    parts = kernels.features(group._replace(branches=branches)).split_with_sizes(counts, 1)
+    if parts[0].grad_fn is not None:
+        parts[0].grad_fn.register_prehook(note)
+    return parts
 
 
 def _groups(branches: list[Branch]) -> list[Group]:

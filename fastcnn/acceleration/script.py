@@ -11,7 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from fastcnn.acceleration.deferred import Modes, Node, Postponed
-from fastcnn.acceleration.descriptions import Site, Text
+from fastcnn.acceleration.descriptions import Pooled, Site, Text
+from fastcnn.acceleration.rules.monotone import CLAMPS
+from fastcnn.acceleration.rules.table import functions
 from fastcnn.acceleration.step import TRIVIAL
 
 _MOST_KINDS = 512  # of ids for one plan; each takes about 20 KB, and keeps its last ids
@@ -93,7 +95,9 @@ class Script:
         parameters = [tensor for tensor in reads if tensor is not self.stand_in]
         if parameters and (line.site is None or {*map(type, parameters)} != {nn.Parameter}):
             return False
-        if not own.issuperset(nodes) or (line.step.modes.grad and line.step.func in _TIE_CHECKERS):
+        checks_ties = line.step.modes.grad and line.step.func in _TIE_CHECKERS
+        is_after_the_max = type(line.described) is Pooled and line.described.scores is None
+        if not own.issuperset(nodes) or (checks_ties and not is_after_the_max):
             return False
         self._lines.append((line, parameters, _traits(parameters)))
         self._position += 1
@@ -109,7 +113,7 @@ class Script:
                 line.described.memo.clear()
 
 
-_TIE_CHECKERS = (torch.amax, Tensor.amax, torch.topk, Tensor.topk)
+_TIE_CHECKERS = functions("amax topk") | functions(CLAMPS)
 
 
 class Scripts:

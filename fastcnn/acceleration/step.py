@@ -12,7 +12,7 @@ from fastcnn.acceleration.descriptions import Site
 from fastcnn.acceleration.rules.table import Func, functions
 
 STARTS = {F.embedding: "lookup", **dict.fromkeys(functions("conv1d conv2d conv3d"), "convolution")}
-TRIVIAL = frozenset([int, float, bool, str, slice, type(None)])  # types that hold no tensor
+TRIVIAL = frozenset([int, float, bool, str, type(None)])  # types that hold no tensor
 
 
 class Step:
@@ -39,6 +39,10 @@ class Step:
         self.pattern = self._sorted(args, known)  # with nodes for the described tensors
         count = len(self.nodes)
         if kwargs and not TRIVIAL.issuperset(map(type, kwargs.values())):
+            self.kwargs = {
+                name: list(value) if type(value) is list else value
+                for name, value in kwargs.items()
+            }
             self._sorted(kwargs.values(), known)
         self.takes_keyword_nodes = len(self.nodes) > count
 
@@ -56,6 +60,10 @@ class Step:
             elif isinstance(item, (tuple, list)) and not TRIVIAL.issuperset(map(type, item)):
                 inner = self._sorted(item, known)
                 item = inner if kind is list else tuple(inner)
+            elif kind is list:  # the model may change it before the step is run or repeated
+                item = list(item)
+            elif kind is slice:
+                self._sorted((item.start, item.stop, item.step), known)
             elif kind is dict:
                 self._sorted(item.values(), known)
             pattern.append(item)

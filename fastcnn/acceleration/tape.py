@@ -1,10 +1,12 @@
 """The steps that a call has put off, in their order."""
 
+from collections.abc import Set
+
 import torch
 from torch import Tensor
 
 from fastcnn.acceleration.deferred import Modes, Node, Postponed
-from fastcnn.acceleration.descriptions import Description, Pooled
+from fastcnn.acceleration.descriptions import Description, Pooled, Site
 from fastcnn.acceleration.fusion import Kernels, maxima
 
 
@@ -24,13 +26,17 @@ class Tape:
         if type(result) is Pooled:
             self._maxima.append((step, result))
 
-    def fuse(self) -> None:
-        """Compute the maxima by the fused op, and then the steps that follow them."""
+    def fuse(self, joined: Set[Site] = frozenset()) -> None:
+        """Compute the maxima by the fused op, and then the steps that follow them.
+
+        `joined` are the sites whose maxima are about to become parts of one tensor.
+        """
         by_modes: dict[tuple[Modes, torch.device], dict[Node, Pooled]] = {}
         for step, result in self._maxima:
             by_modes.setdefault((step.modes, step.device), {})[step.results[0]] = result
         for (modes, device), wanted in by_modes.items():
-            found = modes.run(device, maxima, wanted.values(), self._kernels)
+            are_joined = all(pooled.sites <= joined for pooled in wanted.values())
+            found = modes.run(device, maxima, wanted.values(), self._kernels, are_joined)
             for node, value in zip(wanted, found, strict=True):
                 node.settle(value)
             self._has_fused = True

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from tests.acceleration.harness import assert_same, fused_calls, texts, twins
-from tests.acceleration.variants import Reversed, variant
+from tests.acceleration.variants import IDS, Reversed, fusions, variant
 from tests.acceleration.zoo import Base
 
 pytestmark = pytest.mark.filterwarnings("ignore:fastcnn.accelerate fused nothing")
@@ -69,6 +69,30 @@ def test_an_unforeseen_custom_function_is_refused_rather_than_cut_off():
     with pytest.raises(RuntimeError, match="custom autograd function"):
         fast(texts(2))
     assert_same(plain, fast, (texts(2),))
+
+
+def test_a_list_of_sizes_that_the_model_changes():
+    def forward(self, ids):
+        x, maps = self.embed(ids), []
+        for conv in self.convs:
+            maps.append(conv(F.pad(x, self.margins)))
+            self.margins[0] = (self.margins[0] + 1) % 4
+        pool = (lambda scores: scores.mean(2)) if len(ids) == 2 else self.pool
+        return self.classify([pool(scores) for scores in maps])
+
+    model = variant(forward=forward)
+    model.margins = [0, 0]
+    plain, fast = twins(model)
+    with fused_calls() as groups:
+        for batch in (6, 6, 6, 6, 2):
+            assert_same(plain, fast, (texts(batch),))
+    assert len(groups) == 3
+
+
+def test_a_slice_that_ends_at_a_tensor_which_changes():
+    model = variant(embed=lambda m, ids: m.embedding(ids)[:, : m.longest.add_(1)].mT)
+    model.register_buffer("longest", torch.tensor(4))
+    assert fusions(model, [texts() for _ in range(5)]) == IDS
 
 
 def test_a_change_of_activation_between_calls():

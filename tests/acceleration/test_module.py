@@ -59,6 +59,13 @@ def saved_whole(model):
     return through_a_file(model, weights_only=False)
 
 
+class Scaled(ByName, registry=None):
+    scale = 1
+
+    def forward(self, ids):
+        return self.scale * super().forward(ids)
+
+
 def replicated(model):
     """As DataParallel does it, but on the CPU."""
     replica = model._replicate_for_data_parallel()
@@ -80,6 +87,17 @@ def test_a_copy_is_fused_on_its_own_parameters(copier):
     for parameter in fast.parameters():
         parameter.data.zero_()
     assert_fused_and_same(plain, twin)
+
+
+@pytest.mark.parametrize("then", [lambda model: model, copy.copy, copy.deepcopy, saved_whole])
+def test_a_shallow_copy_runs_on_its_own_attributes(then):
+    plain, fast = twins(Scaled)
+    assert_fused_and_same(plain, fast)
+    plain_twin, twin = copy.copy(plain), copy.copy(fast)
+    plain_twin.scale = twin.scale = 3
+    assert twin.fc is fast.fc
+    assert_fused_and_same(plain_twin, then(twin))
+    assert_fused_and_same(plain, fast)
 
 
 def test_it_follows_new_types_and_new_parameters():

@@ -84,7 +84,10 @@ POOLS = {
     "flat": (lambda m, s: F.hardtanh(s, -0.1, 0.1).amax(2), IDS),
     "threshold": (lambda m, s: nn.Threshold(0.2, 1e-6)(s).max(2)[0], IDS),
     "threshold that drops": (lambda m, s: F.threshold(s, 0.2, 5.0).max(2)[0], NONE),
-    "clamp": (lambda m, s: s.clamp(min=0).max(2)[0], NONE),
+    "clamp": (lambda m, s: s.clamp(min=0).max(2)[0], IDS),
+    "clamp in place": (lambda m, s: s.clamp_(-0.2, 0.4).max(2)[0], IDS),
+    "clamp from above": (lambda m, s: torch.clamp_max(s, 0.4).amax(2), IDS),
+    "clamp on relu's zeros": (lambda m, s: s.relu().clamp(0, 1).max(2)[0], NONE),
     "negated": (lambda m, s: (s * -1).max(2)[0], NONE),
     "signed scales": (lambda m, s: (s.relu() * m.fc.weight[0, :5, None]).max(2)[0], IDS),
     "maxima edited": (edit_the_maxima, IDS),
@@ -143,6 +146,54 @@ def test_a_table_that_changes_after_the_max_and_before_the_backward_pass():
         return logits
 
     assert fusions(variant(forward=forward)) == FLOATS
+
+
+def test_clamp_where_a_blank_window_comes_to_score_its_bound():
+    plain, fast = twins(variant(pool=lambda m, s: s.clamp(min=0).max(2)[0]))
+    for call in range(4):
+        if call == 3:
+            for model in (plain, fast):
+                model.convs[0].bias.data.zero_()
+        with fused_calls() as groups:
+            assert_same(plain, fast, (texts(30),))
+        widths = [branch.width for group in groups for branch in group.branches]
+        assert (SIZES.widths[0] in widths) == (call in (1, 2))
+
+
+@pytest.mark.parametrize("scale", [None, 2], ids=["ids", "floats"])
+@pytest.mark.parametrize("rank", [1, 2])
+def test_a_text_with_no_batch_dimension(rank, scale):
+    def forward(self, ids):
+        x = self.embedding(ids[0]) if scale is None else scale * self.embedding(ids[0])
+        x = x.T if rank == 1 else x[None]
+        return self.classify([conv(x).relu().flatten(1).max(1)[0][None] for conv in self.convs])
+
+    layer = Base.layer if rank == 1 else ZOO["Tutorial"].layer
+    batches = [texts(1, length) for length in (9, 4, 12, 12)]
+    assert fusions(variant(forward=forward, layer=layer), batches) == (FLOATS if scale else IDS)
+
+
+def test_filters_that_the_loss_does_not_reach_get_no_gradient():
+    """With zeros in its place, Adam would go on moving them."""
+
+    def forward(self, ids):
+        x = self.embed(ids)
+        pooled = [self.pool(conv(x)) for conv in self.convs]
+        return [head.tanh() for head in pooled]
+
+    found, batches = [], [texts() for _ in range(6)]
+    for model in twins(variant(forward=forward)):
+        optimizer = torch.optim.AdamW(model.parameters())
+        for task, ids in enumerate(batches):
+            optimizer.zero_grad()
+            with fused_calls() as groups:
+                heads = model(ids)
+            heads[task % 3].sum().backward(retain_graph=True)
+            heads[0].sum().backward()
+            optimizer.step()
+        found.append(model.state_dict())
+    assert [len(group.branches) for group in groups] == [3]
+    assert_close(*found)
 
 
 def test_a_lookup_with_a_second_use():

@@ -4,6 +4,7 @@ import math
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from fastcnn import backends
@@ -19,6 +20,7 @@ from fastcnn.acceleration.descriptions import (
 )
 from fastcnn.acceleration.rules.lookups import row_major
 from fastcnn.acceleration.rules.table import Func, needs_values, per_dim, rule
+from fastcnn.acceleration.rules.views import view
 from fastcnn.arguments.checks import FLOAT_DTYPES, compute_dtype
 from fastcnn.arguments.padding import sides
 
@@ -45,14 +47,18 @@ def convolution(
     padding: Any = 0,
     dilation: Any = 1,
     groups: int = 1,
-) -> Scores:
+) -> Any:
     if not isinstance(x, (Tensor, Text)) or not isinstance(weight, Tensor):
         raise needs_values(func)
     rank = int(func.__name__[4])
+    is_unbatched = len(x.shape) == rank + 1
+    if is_unbatched and isinstance(x, Text):
+        x = view(torch.unsqueeze, x, 0)
+    batch_shape = (1, *x.shape) if len(x.shape) == rank + 1 else x.shape
     padding = padding if isinstance(padding, str) else per_dim(padding, rank)
     options = (per_dim(stride, rank), padding, per_dim(dilation, rank), groups)
     token_dims = _token_dims(x.strides, x.width) if isinstance(x, Text) else ()
-    geometry = _geometry(x.shape, weight.shape, token_dims, *options)
+    geometry = _geometry(batch_shape, weight.shape, token_dims, *options)
     device, dtype = weight.device, _output_dtype(x, weight, bias)
     if backends.choose(device.type, dtype) == backends.REFERENCE:
         raise Obstacle("no kernels can run here")
@@ -73,7 +79,8 @@ def convolution(
     arrange = None if as_taken else partial(_by_tap, kernel, position_dim)
     branch = Branch(source, weight, arrange, bias, kernel[position_dim], (left, right))
     roles = (1 if output[1] > 1 else None, position_dim if output[position_dim] > 1 else None)
-    return Scores(output, dtype, device, sites, (branch,), *roles)
+    scores = Scores(output, dtype, device, sites, (branch,), *roles)
+    return view(torch.squeeze, scores, 0) if is_unbatched else scores
 
 
 @lru_cache(maxsize=4096)

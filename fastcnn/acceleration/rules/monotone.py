@@ -1,10 +1,10 @@
 """Steps that keep the order of each filter's scores, or reverse it, and so can follow the max.
 
 Where such a step is flat, windows that differ come to tie, and another of them may win than in
-PyTorch. The gradient there is zero, whichever wins. That is why `clamp` is not here: it passes a
-gradient at its bounds.
+PyTorch. The gradient there is zero, whichever wins, except at the bounds of `clamp`.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +24,8 @@ from fastcnn.acceleration.rules.table import (
 )
 from fastcnn.arguments.activations import NON_DECREASING
 from fastcnn.torch_private import under_any_autocast
+
+CLAMPS = "clamp clamp_ clip clip_ clamp_min clamp_min_ clamp_max clamp_max_"
 
 
 def followed_by(x: Scores, step: Step, factors: Tensor | None = None) -> Scores:
@@ -77,9 +79,32 @@ for _name, _suits in NON_DECREASING.items():
     RULES.update(dict.fromkeys(functions(f"{_name} {_name}_"), _activation(_name, _suits)))
 
 
-@rule("clamp clamp_min clamp_max clip abs")
-def after_the_max_only(func: Func, x: Any, *args: Any, **kwargs: Any) -> Pooled:
-    if type(x) is not Pooled or not all(type(n) in (int, float) for n in (*args, *kwargs.values())):
+@rule(CLAMPS)
+def clamp(func: Func, x: Any, *args: Any, **kwargs: Any) -> Scores | Pooled:
+    """A score exactly on a bound has a gradient, and ties with those beyond it, which have none.
+
+    Such a score is an accident of rounding, unless it is the bias, which a blank window scores.
+    """
+    bounds = [bound for bound in (*args, *kwargs.values()) if bound is not None]
+    if not bounds or not all(type(n) in (int, float) and not math.isnan(n) for n in bounds):
+        raise needs_values(func)
+    if type(x) is not Scores:
+        return after_the_max_only(func, x)
+    if torch.is_grad_enabled():
+        refuse_while_capturing(x.device)
+        for branch in x.branches:
+            bias = None if branch.steps or branch.bias is None else branch.bias.to(x.dtype)
+            if bias is None or any(bool((bias == bound).any()) for bound in bounds):
+                raise Obstacle(
+                    f"{name_of(func)} passes a gradient at its bounds, where windows tie"
+                )
+    plain = getattr(torch, name_of(func))
+    return followed_by(x, lambda y: plain(y, *args, **kwargs))
+
+
+@rule("abs")
+def after_the_max_only(func: Func, x: Any) -> Pooled:
+    if type(x) is not Pooled:
         raise needs_values(func)
     return Pooled(x.shape, x.dtype, x.device, x.sites, None)
 
