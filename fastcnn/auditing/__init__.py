@@ -16,7 +16,7 @@ from fastcnn.training.recipe import Choices, check_names
 from fastcnn.training.reporter import Reporter
 
 FOLDS, MOST_FOLDS = 5, 100
-# One epoch of the default recipe ranks labels as well as all of them do. These leave it so.
+# With any other setting, the user has chosen a recipe, and it is followed in full.
 _MILD_SETTINGS = {
     "tokenizer",
     "stop_words",
@@ -25,6 +25,7 @@ _MILD_SETTINGS = {
     "class_weight",
     "seed",
 }
+_MANY_ROWS, _NARROW = 100_000, {"embed_dim": 32, "num_filters": 32}
 
 
 def check_request(folds: int, preset: str | None, settings: Mapping[str, Any]) -> Choices:
@@ -34,6 +35,14 @@ def check_request(folds: int, preset: str | None, settings: Mapping[str, Any]) -
         raise ValueError(f"folds must be a whole number from 2 to {MOST_FOLDS}, not {folds!r}")
     check_names(settings)
     return Choices(preset, settings)
+
+
+def _quickened(preset: str | None, settings: Mapping[str, Any], rows: int) -> dict[str, Any]:
+    """One epoch ranks labels about as well as all do. A narrow network halves the time again."""
+    given = {name: value for name, value in settings.items() if value is not None}
+    if preset is not None or given.keys() - _MILD_SETTINGS:
+        return given
+    return {**given, "epochs": 1, **(_NARROW if rows > _MANY_ROWS else {})}
 
 
 def audit(
@@ -58,12 +67,10 @@ def audit(
     choices = check_request(folds, preset, settings)
     from fastcnn.auditing.folds import CrossValidation
 
-    settings = {name: value for name, value in settings.items() if value is not None}
-    if preset is None and settings.keys() <= _MILD_SETTINGS:
-        settings["epochs"] = 1
-    classifier = Classifier(preset, device=device, workers=workers, **settings)
     reporter = Reporter(verbose, None, is_first=True)
     examples, form, columns = read_examples(texts, labels)
+    settings = _quickened(preset, settings, len(examples.texts))
+    classifier = Classifier(preset, device=device, workers=workers, **settings)
     digests, overlaps = copies.digests(examples.texts), None
     if test is not None:
         test = as_list(test, "test")

@@ -10,8 +10,7 @@ from fastcnn.datafiles.folders import file_for
 from fastcnn.datafiles.layout import Row
 from fastcnn.datafiles.lines import StrPath
 from fastcnn.datafiles.tracing import TracingReader, kept_columns
-from fastcnn.runtime.examples import Examples
-from fastcnn.runtime.labels import Label, Labels
+from fastcnn.runtime.examples import read_examples
 from fastcnn.runtime.metrics import Report
 from fastcnn.runtime.mistakes import Mistake, find_mistakes, surest_first
 
@@ -54,7 +53,8 @@ def _list_errors(arguments: argparse.Namespace, classifier: Classifier) -> Repor
     mistakes: list[Mistake] = []
     for rows in inputs.chunks(model.source.named(reader)):
         kept, first = [reader.kept.popleft() for _ in rows], report.rows
-        examples = Examples([row.text for row in rows], _label_lists(rows, model.labels))
+        texts, labels = [row.text for row in rows], inputs.labels_of(rows, model.labels)
+        examples, _, _ = read_examples(texts, labels, model.labels)
         indexes = range(first, first + len(rows))
         for mistake in find_mistakes(model, examples, classifier.workers, report, indexes):
             at = mistake.index - first
@@ -67,12 +67,6 @@ def _list_errors(arguments: argparse.Namespace, classifier: Classifier) -> Repor
     file.write(entries, [], reader.keeps, listing.result_names(model.labels.is_multi))
     output.say(f"Wrote {len(mistakes):,} wrong rows to {arguments.errors}")
     return report
-
-
-def _label_lists(rows: list[Row], known: Labels) -> list[list[Label]]:
-    """As the model spells them, and in the file's order."""
-    names = known.by_name()
-    return [list(dict.fromkeys(names.get(one, one) for one in row.labels)) for row in rows]
 
 
 def run(arguments: argparse.Namespace) -> None:

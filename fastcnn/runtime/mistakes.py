@@ -108,11 +108,12 @@ def _of_several(
         share = float(shares[labels.index[label]]) if label in labels.index else 0.0
         return share if label in answer else 1 - share
 
+    truth = sorted(truth, key=lambda label: (labels.index.get(label, -1), str(label)))
     differing = [label for label in (*answer, *truth) if (label in answer) != (label in truth)]
     disputed = max(differing, key=sureness)
     index, sure = labels.index.get(disputed), sureness(disputed)
     signs = {} if index is None else {index: 1 if disputed in answer else -1}
-    return (list(truth), answer, sure, 1 - sure, disputed), signs
+    return (truth, answer, sure, 1 - sure, disputed), signs
 
 
 def errors(model: Model, examples: Examples, workers: int | None) -> list[Mistake]:
