@@ -92,7 +92,7 @@ def _file_batches(
         raise ValueError("--keep needs a data file, but the input is plain texts")
     parts = (
         Batch(lines[start : start + _ROWS_PER_CHUNK])
-        for lines in plain_lines(path, options)
+        for lines in plain_lines(path, options, expected.layout)
         for start in range(0, len(lines), _ROWS_PER_CHUNK)
     )
     return [], parts

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from fastcnn.datafiles.columns import Column, flag_value, is_number
 from fastcnn.datafiles.labels import find_separator
+from fastcnn.datafiles.names import plain_name
 from fastcnn.datafiles.questions import ask, unclear
 
 _FUNCTION_WORDS = {"the", "a", "an", "this", "that", "it", "i", "we", "my", "he", "she", "they"}
@@ -44,9 +45,21 @@ def _best_named(free: list[Column]) -> list[Column]:
     found = without_id_twins([column for column in named if column.named.label_rank == best])
     found = [column for column in found if column.distinct > 1] or found
     if found and found[0].named.is_generic_label:  # a category may be only the product's
-        rivals = (column for column in free if column.named.is_verdict and column not in found)
+        others = [column for column in free if column not in found]
+        rivals = [c for c in others if c.named.is_verdict or _is_judgement(c, found[0])]
         found += filter(_could_be_label, rivals)
     return found
+
+
+def _is_judgement(column: Column, category: Column) -> bool:
+    """A yes or no such as is_spam, rather than a fact or one of the categories spelled out."""
+    if column.named.is_fact or not category.named.is_grouping or category.is_flag:
+        return False
+    is_yes_or_no = column.is_flag or (column.name.startswith("是否") and column.distinct == 2)
+    if not is_yes_or_no:
+        return False
+    values = {plain_name(value) for value in category.tally()}
+    return values.isdisjoint([plain_name(column.name), *column.named.words[-1:]])
 
 
 def _could_be_label(column: Column) -> bool:

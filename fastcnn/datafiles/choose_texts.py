@@ -70,6 +70,8 @@ def _by_names(wordy: list[Column]) -> list[Column]:
     bodies = [body for body in bodies if body.filled * 2 > most.filled]  # the rest are notes
     if len(bodies) > 1 and most.named.body_rank < 2:
         return []
+    if len({body.named.is_remark for body in bodies}) > 1:  # it may even give the label away
+        return []
     if not most.named.body_rank:  # nothing but its length says that it is the body
         is_clear = all(title.words * 1.5 <= most.words for title in titles)
     else:

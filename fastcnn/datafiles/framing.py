@@ -6,7 +6,7 @@ from itertools import chain, islice
 
 from fastcnn.datafiles.columns import Column, is_number
 from fastcnn.datafiles.layout import Expected, ReadOptions
-from fastcnn.datafiles.misfits import LATE_HEADER
+from fastcnn.datafiles.misfits import HEADER_OR_DATA, LATE_HEADER
 from fastcnn.datafiles.names import Name, plain_name
 from fastcnn.datafiles.records import NO_QUOTES
 from fastcnn.datafiles.table import (
@@ -22,7 +22,6 @@ from fastcnn.datafiles.table import (
 from fastcnn.text.lexicon import UNSPACED
 
 MAX_TITLES = 8
-_HEADER_OR_DATA = "a header or data? Pass --header or --no-header"
 _TOTAL = re.compile(
     r"((grand |sub)?totals?|sum|count|合计|总计|小计|合計|總計)[:：]?", re.IGNORECASE
 )
@@ -129,7 +128,7 @@ class Framing:
             if any(self.is_name(column.name) or column.named.body_rank for column in words):
                 return True
             if words and len(below) >= 10 and all(map(_is_short, cells)):
-                raise RowError(place, _HEADER_OR_DATA, unit)
+                raise RowError(place, HEADER_OR_DATA, unit)
             return False
         if self._has_names(fields) or any(c.is_numeric and c.named.mentions_label for c in columns):
             return True
@@ -145,7 +144,7 @@ class Framing:
             c for c in columns if c.name and c.filled >= 20 and not c.is_numeric and c.repeats
         ]
         if not known and any(min(column.tally().values()) >= 10 for column in classes):
-            raise RowError(place, _HEADER_OR_DATA, unit)
+            raise RowError(place, HEADER_OR_DATA, unit)
         return False
 
     def frame(self, table: Table, records: Iterator[Record], width: int) -> Table:
@@ -160,7 +159,7 @@ class Framing:
         table.has_names = start < len(top) and self._is_header(
             top[start], top[start + 1 :], table.unit
         )
-        header = head[start][1] if table.has_names else []
+        table.header_place, header = head[start] if table.has_names else (None, [])
         if any(map(str.strip, header[width:])):
             width = len(header)
         cells = [cell.strip() for cell in header] + [""] * width

@@ -1,6 +1,6 @@
 """Rows that parse but are not data, which shows only once the label column is known.
 
-Each function gives the first such row's index and what is wrong with it, or None.
+All but the first function give the first such row's index and what is wrong with it, or None.
 """
 
 from collections import Counter
@@ -10,7 +10,14 @@ from fastcnn.datafiles.columns import Column
 from fastcnn.datafiles.names import Name
 from fastcnn.datafiles.records import NO_QUOTES
 
+HEADER_OR_DATA = "a header or data? Pass --header or --no-header"
 LATE_HEADER = "a header below rows of data; move it to the top"
+
+
+def is_header_a_row(columns: Sequence[Column], label: Column, labels: Counter[str]) -> bool:
+    """A first row such as hello,greet passes for a header until greet turns up again."""
+    names = [column.named for column in columns]
+    return label.name in labels and not any(name.is_usual or name.body_rank for name in names)
 
 
 def stray_header(label: Column, text: Column, labels: Counter[str]) -> tuple[int, str] | None:

@@ -11,6 +11,7 @@ _TASKS = _LABEL | {"sentiment", "intent", "topic", "polarity", "emotion", "stanc
 # These also name metadata, as in product_category.
 _GENERIC = {"class", "classes", "category", "categories", "cats", "target", "tag", "tags", "y"}
 _GENERIC |= {"类别", "分类"}
+_GROUPINGS = {"category", "categories", "tag", "tags", "类别", "分类"}  # and these most often
 _VERDICTS = {"rating", "stars", "star", "score", "grade", "评分", "星级"}
 _TITLES = {"title", "titles", "headline", "subject", "标题"}
 _BODIES = {"text", "texts", "content", "sentence", "body", "description", "review", "comment"}
@@ -54,6 +55,15 @@ class Name:
     @property
     def is_generic_label(self) -> bool:
         return bool(self.label_rank) and not self.mentions_label
+
+    @property
+    def is_grouping(self) -> bool:
+        return not _GROUPINGS.isdisjoint(self.words)
+
+    @property
+    def is_remark(self) -> bool:
+        """A comment, which is the text where it stands alone, but beside another may be on it."""
+        return self._only in ("comment", "comments", "评论")
 
     @property
     def is_verdict(self) -> bool:

@@ -17,7 +17,13 @@ from fastcnn.datafiles.folders import read_class_folder
 from fastcnn.datafiles.labels import Coding, Labelling
 from fastcnn.datafiles.layout import FIXED_FORMATS, LABEL_PREFIX, Expected, Layout, ReadOptions, Row
 from fastcnn.datafiles.lines import STDIN, StrPath, data_suffix, display_name
-from fastcnn.datafiles.misfits import rejected_rows, stray_header, swallowed_rows
+from fastcnn.datafiles.misfits import (
+    HEADER_OR_DATA,
+    is_header_a_row,
+    rejected_rows,
+    stray_header,
+    swallowed_rows,
+)
 from fastcnn.datafiles.questions import selected
 from fastcnn.datafiles.recall import NoLabels, Recall
 from fastcnn.datafiles.table import ABSENT, Block, RowError, Table, cell_texts, emptying
@@ -148,6 +154,9 @@ class Reader:
         self, columns: list[Column], texts: list[Column], label: Column
     ) -> tuple[int, str] | None:
         table, options = self.table, self.options
+        is_guessed = options.header is None and label.name not in options.label_columns
+        if table.header_place and is_guessed and is_header_a_row(columns, label, self._values):
+            raise RowError(table.header_place, HEADER_OR_DATA, table.unit)
         found = None if options.label_columns else rejected_rows(columns)
         if table.format in ("table", "sheet") and options.header is None:
             found = found or stray_header(label, texts[0], self._values)

@@ -66,6 +66,7 @@ class Table:
     has_names: bool = True  # if not, the columns are named by their positions from 1
     delimiter: str | None = None
     unit: str = "line"  # what a row's place counts
+    header_place: int | None = None
     skipped: list[int] = field(default_factory=list)  # the places of titles
     total: Block | None = None  # once `blocks` has ended: a last row that may be a total
     locate: Callable[[int], Place] = by_line  # for a row already read; see ReadOptions.traces

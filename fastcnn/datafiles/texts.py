@@ -1,6 +1,7 @@
 """The texts for a model to label: plain lines, unless the input is a data file."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from itertools import chain
 
@@ -55,10 +56,16 @@ def _is_plainly_data(reader: Reader, trained_on: Layout | None) -> bool:
     return is_alike and reader.first_rows >= _TELLING_ROWS
 
 
-def plain_lines(path: StrPath, options: ReadOptions) -> Iterator[list[str]]:
+def plain_lines(
+    path: StrPath, options: ReadOptions, trained_on: Layout | None = None
+) -> Iterator[list[str]]:
     """The lines, as they arrive. An unreadable file fails here, before any output."""
     batches = line_batches(path, options.encoding)
     first = next(batches, [])
     if options.format != "lines" and JSON_ARRAY.match("\n".join(first[:3])):
         raise ValueError("the input looks like a JSON array; pass --format json or --format lines")
+    # Dropping it unasked could lose a text, and would shift every answer from its line.
+    names = trained_on.text_columns if trained_on and trained_on.has_names else []
+    if options.format != "lines" and first and first[0].strip() in names:
+        warnings.warn("line 1 is read as a text; if it is a header, pass --header", stacklevel=2)
     return chain([first], batches)

@@ -65,6 +65,17 @@ def test_a_json_array_in_a_pipe_is_not_labelled_line_by_line(run, saved):
     assert len(rows_of(run("predict", saved, "--format", "json", stdin=array).out)) == 20
 
 
+def test_a_lone_header_in_plain_lines_is_pointed_out(run, tmp_path):
+    run("train", CASES / "20-suffix-label-name.csv", "--out", tmp_path / "model", *QUICK)
+    (name,) = fastcnn.load(tmp_path / "model").fitted.source.layout.text_columns
+    lines = [name, "fine, thanks", "well, well", "no comma"]
+    (path := tmp_path / "new.txt").write_text("\n".join(lines))
+    plain = run("predict", tmp_path / "model", path)
+    assert [row["text"] for row in rows_of(plain.out)] == lines and "pass --header" in plain.err
+    told = run("predict", tmp_path / "model", path, "--header")
+    assert [row["text"] for row in rows_of(told.out)] == lines[1:]
+
+
 def test_kept_columns(run, saved, tmp_path):
     path = tmp_path / "a.csv"
     path.write_text(f'id,text,label,=note\n007,{TEXTS[0]},food,=1+1\n8,,,"a, b"\n', "utf-8")

@@ -51,6 +51,11 @@ def test_counts_links_and_notes_are_not_text_whatever_their_names(write, columns
         ({"complaint": REPLIES, "label": LABELS, "comments": TEXTS}, "the text"),
         ({"text": TEXTS, "topic": ["a", "b"] * 20, "gold_label": LABELS}, "the label"),
         ({"text": TEXTS, "category": ["a", "b"] * 20, "rating": NUMBERS}, "the label"),
+        ({"text": TEXTS, "category": ["a", "b"] * 20, "is_spam": NUMBERS}, "category, is_spam"),
+        ({"text": TEXTS, "tag": LABELS, "fake": ["yes", "no"] * 20}, "tag, fake"),
+        ({"内容": TEXTS, "类别": LABELS, "是否违规": ["是", "否"] * 20}, "类别, 是否违规"),
+        ({"text": TEXTS, "label": LABELS, "comment": REPLIES}, "text --text-column comment"),
+        ({"正文": TEXTS, "标签": LABELS, "评论": REPLIES}, "the text"),
         ({"text": TEXTS, "label": LABELS, "answer": ["accept", "reject"] * 20}, "line 3: .*reject"),
         ({"text": TEXTS, "rating": ["4,5", "4", "5", "3,5"] * 10}, "--label-separator none"),
     ],
@@ -58,6 +63,29 @@ def test_counts_links_and_notes_are_not_text_whatever_their_names(write, columns
 def test_two_readings_are_asked_about(write, columns, message):
     with pytest.raises(ValueError, match=message):
         read(write("a.csv", csv_of(**columns)))
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"text": TEXTS, "category": LABELS, "is_verified": [0, 1] * 20},
+        {"text": TEXTS, "category": LABELS, "category_pos": NUMBERS},
+        {"text": TEXTS, "target": LABELS, "is_long": [0, 1] * 20},
+        {"comment": TEXTS, "label": LABELS, "is_spam": [0, 1] * 20},
+    ],
+    ids=lambda columns: ",".join(columns),
+)
+def test_flags_that_are_no_rival_to_the_label(write, columns):
+    assert read(write("a.csv", csv_of(**columns))) == REVIEWS
+
+
+def test_a_first_row_is_no_header_if_its_label_comes_again_much_later(write):
+    rows = [("hello", "greet"), *REVIEWS * 15, ("good morning", "greet")]
+    path = write("a.csv", table(rows))
+    with pytest.raises(ValueError, match="line 1: a header or data"):
+        read(path)
+    assert read(path, header=False) == rows
+    assert read(path, header=True) == read(path, label_columns=["greet"]) == rows[1:]
 
 
 @pytest.mark.parametrize(
