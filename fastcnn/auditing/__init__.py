@@ -37,12 +37,11 @@ def check_request(folds: int, preset: str | None, settings: Mapping[str, Any]) -
     return Choices(preset, settings)
 
 
-def _quickened(preset: str | None, settings: Mapping[str, Any], rows: int) -> dict[str, Any]:
+def _shortcuts(preset: str | None, given: Mapping[str, Any], rows: int) -> dict[str, Any]:
     """One epoch ranks labels about as well as all do. A narrow network halves the time again."""
-    given = {name: value for name, value in settings.items() if value is not None}
     if preset is not None or given.keys() - _MILD_SETTINGS:
-        return given
-    return {**given, "epochs": 1, **(_NARROW if rows > _MANY_ROWS else {})}
+        return {}
+    return {"epochs": 1, **(_NARROW if rows > _MANY_ROWS else {})}
 
 
 def audit(
@@ -69,8 +68,9 @@ def audit(
 
     reporter = Reporter(verbose, None, is_first=True)
     examples, form, columns = read_examples(texts, labels)
-    settings = _quickened(preset, settings, len(examples.texts))
-    classifier = Classifier(preset, device=device, workers=workers, **settings)
+    given = {name: value for name, value in settings.items() if value is not None}
+    shortcuts = _shortcuts(preset, given, len(examples.texts))
+    classifier = Classifier(preset, device=device, workers=workers, **given, **shortcuts)
     digests, overlaps = copies.digests(examples.texts), None
     if test is not None:
         test = as_list(test, "test")
@@ -94,6 +94,8 @@ def audit(
         reporter.say(f"Fold {fold + 1} of {folds}: training on {(~is_held).sum():,} rows")
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
+            if shortcuts:  # which end it early on purpose
+                warnings.filterwarnings("ignore", "Training ended")
             found = validation.judge(classifier, is_held)
         for warning in caught if not judged else ():  # the other folds would say the same
             reporter.notice(f"In fold {fold + 1}: {warning.message}")
