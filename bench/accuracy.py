@@ -16,7 +16,7 @@ import tempfile
 from pathlib import Path
 
 from bench import results
-from bench.baselines import BASELINES
+from bench.baselines import baselines
 from bench.workloads import DATA
 from fastcnn.datafiles.dataset import read_training_file
 from fastcnn.datafiles.folders import find_files
@@ -91,11 +91,11 @@ def measure(case, runs, options):
     return {"mean_accuracy": mean(found["accuracy"]), **sizes, **found}
 
 
-def measure_baselines(case, runs):
+def measure_baselines(case, runs, encoder):
     """They draw no random numbers of note, so runs on the same rows count once."""
     distinct = {id(split): split for split in list(splits(case, runs))}.values()
     found = {}
-    for name, baseline in BASELINES.items():
+    for name, baseline in baselines(encoder).items():
         by_run = [baseline(split["train"], split["test"]) for split in distinct]
         found[name] = max(map(mean, zip(*by_run, strict=True)))
     return found
@@ -106,14 +106,16 @@ def main():
     parser.add_argument("cases", nargs="*", default=[*SMALL, *WHOLE])
     parser.add_argument("--runs", type=int, help="default: 3 seeds, or all 10 folds")
     parser.add_argument("--baselines", action="store_true", help="run those in place of fastcnn")
+    parser.add_argument("--encoder", help="for train; or the baseline, by sentence-transformers")
     parser.add_argument("--results", type=Path, default=FILE)
     arguments, options = parser.parse_known_args()
     if DATA is None:
         parser.error("set FASTCNN_DATA to the folder of data sets")
+    options += ["--encoder", arguments.encoder] if arguments.encoder else []
     machine = results.machine()
     for case in arguments.cases:
         if arguments.baselines:
-            row = measure_baselines(case, arguments.runs)
+            row = measure_baselines(case, arguments.runs, arguments.encoder)
         else:
             row = {**measure(case, arguments.runs, options), "machine": machine}
         key = " ".join([case, *options])

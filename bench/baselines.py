@@ -1,5 +1,6 @@
-"""What fastcnn's accuracy is compared with. Each is tried in two forms, and the better counts."""
+"""What fastcnn's accuracy is compared with. Each is tried in a few forms, and the best counts."""
 
+import functools
 import random
 import tempfile
 from pathlib import Path
@@ -50,4 +51,38 @@ def fasttext(train, test):
     return found
 
 
-BASELINES = {"svm": svm, "fasttext": fasttext}
+@functools.cache
+def _embedder(name):
+    """Gives texts' vectors, computing each only once."""
+    from sentence_transformers import SentenceTransformer
+
+    model, known = SentenceTransformer(name), {}
+
+    def embed(rows):
+        new = sorted({row.text for row in rows} - known.keys())
+        known.update(zip(new, model.encode(new, normalize_embeddings=True), strict=True))
+        return np.stack([known[row.text] for row in rows])
+
+    return embed
+
+
+def whole_encoder(name, train, test):
+    """Logistic regression on the encoder's vectors of whole texts, at three penalties."""
+    from sklearn.linear_model import LogisticRegression
+
+    known, unknown = _embedder(name)(train), _embedder(name)(test)
+    mean = known.mean(0)
+    spread = np.linalg.norm(known - mean, axis=1).mean()  # tiny for some encoders
+    known, unknown, labels = (
+        (known - mean) / spread,
+        (unknown - mean) / spread,
+        [r.label for r in train],
+    )
+    models = (LogisticRegression(C=c, max_iter=1000).fit(known, labels) for c in (1, 10, 100))
+    return [_percent(model.predict(unknown), test) for model in models]
+
+
+def baselines(encoder):
+    if encoder is None:
+        return {"svm": svm, "fasttext": fasttext}
+    return {"whole_encoder": functools.partial(whole_encoder, encoder)}

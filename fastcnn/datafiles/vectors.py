@@ -2,7 +2,7 @@
 
 import re
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,21 +13,19 @@ from fastcnn.datafiles.lines import StrPath, data_suffix, read_utf8_lines
 from fastcnn.text.composition import compose
 from fastcnn.text.lexicon import fold
 
-Vectors = NDArray[np.float32]
+Vector = NDArray[np.float32]
 _NUMBER = re.compile(r"-?\d+(\.\d+)?(e-?\d+)?$")
 
 
 def read_vectors(
-    path: StrPath, tokens: Sequence[str], words: StrPath | None = None
-) -> tuple[Vectors, NDArray[np.bool_]]:
-    """One vector for each of `tokens`, zero where the file has none, and which were found.
+    path: StrPath, is_wanted: Callable[[str], bool], words: StrPath | None = None
+) -> dict[str, Vector]:
+    """The vectors of the wanted words, which are folded as tokens are, in the file's order.
 
     The file is word2vec or GloVe text, gzipped or not, or an .npz with an `embeddings` matrix.
     The words of its rows are a `words` array in it, or the lines of the file `words`.
     """
-    rows = {token: row for row, token in enumerate(tokens)}
-    found = np.zeros(len(tokens), bool)
-    table = None
+    found: dict[str, Vector] = {}
     is_npz = Path(path).suffix == ".npz"
     if data_suffix(path) in (".bin", ".npy", ".pkl"):
         raise ValueError(f"{path} is binary; save the vectors as word2vec text or as .npz")
@@ -36,23 +34,17 @@ def read_vectors(
     entries = _npz_entries(path, words) if is_npz else _text_entries(path)
     for place, word, values in entries:
         token = fold(compose(word)).strip()
-        row = rows.get(token)
         # "Apple" stands in for "apple" only until "apple" itself comes.
-        if row is None or (found[row] and token != word):
+        if not (token == word if token in found else is_wanted(token)):
             continue
-        numbers = values.split(" ") if isinstance(values, str) else values
-        if table is None:
-            table = np.zeros((len(tokens), len(numbers)), np.float32)
         try:
-            table[row] = numbers
+            vector = np.array(values.split(" ") if isinstance(values, str) else values, np.float32)
         except ValueError:
-            table[row] = np.nan
-        if not np.isfinite(table[row]).all():
+            vector = np.array([np.nan], np.float32)
+        if not np.isfinite(vector).all():
             raise ValueError(f"{place}: the vector of {word!r} holds something that is no number")
-        found[row] = True
-    if table is None:
-        raise ValueError(f"{path} has a vector for none of the tokens; is it for this tokenizer?")
-    return table, found
+        found[token] = vector
+    return found
 
 
 def _text_entries(path: StrPath) -> Iterator[tuple[str, str, Any]]:

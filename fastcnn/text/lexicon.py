@@ -35,6 +35,7 @@ _RULES = {
 }
 
 
+@functools.cache
 def is_unspaced(character: str) -> bool:
     return any(first <= character <= last for first, last in UNSPACED)
 

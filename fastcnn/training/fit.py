@@ -59,10 +59,12 @@ def fit(
     )
 
     learner: Learner
+    pretrained = None
     if choices["model"] == TEXTCNN:
         # The linear term ends by learning the rows that were held out, so it needs their tokens.
         later = held_out.texts if dev is None and choices.may_have_linear_term else []
-        learner, ids = textcnn.prepare(choices, train.texts, later, classes, machine, reporter)
+        prepared = textcnn.prepare(choices, train.texts, later, classes, machine, reporter)
+        learner, ids, pretrained = prepared
     else:
         require("torch", "training a character model")
         from fastcnn.training import characters
@@ -87,7 +89,7 @@ def fit(
     architecture, judges = learner.architecture, manageable(splits[1], len(classes.classes))
     if recipe.linear_share:
         options = {"learns_dev": dev is None, "tunes_share": not choices.is_given("linear_share")}
-        blended = blend(learner, splits[0], judges, objective, **options)
+        blended = blend(learner, splits[0], judges, objective, pretrained, **options)
         weights, scored = blended.weights, blended.scored
         architecture = {**architecture, "linear": True}
         recipe = replace(recipe, linear_share=blended.linear_share)

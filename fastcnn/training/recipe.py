@@ -18,6 +18,7 @@ from fastcnn.training.presets import (
     default_dev_fraction,
     default_linear_share,
     default_settings,
+    pretrained_settings,
 )
 
 WEIGHT_DECAY = 0.01  # of adamw
@@ -66,6 +67,7 @@ _SHARE = _real("at least 0 and below 1", lambda value: 0 <= value < 1)
 _RATE = _real("a number above 0", lambda value: 0 < value < math.inf)
 _AMOUNT = _real("a number from 0", lambda value: 0 <= value < math.inf)
 _FILE = Kind("a file's path", lambda value: isinstance(value, str) or hasattr(value, "__fspath__"))
+_MODEL = Kind("a name on the Hugging Face Hub, or a folder", _FILE.accepts)
 _FILE_OR_LIST = Kind(
     "a file's path or a list of strings",
     lambda value: (
@@ -105,8 +107,10 @@ class Recipe:
     max_tokens: int = _textcnn(500_000, _COUNT, "the most tokens in the vocabulary")
     max_pairs: int = _textcnn(0, _COUNT_OR_0, "the most pairs of tokens given their own ids")
     pair_min_count: int = _textcnn(2, _COUNT, "rarer pairs get no id")
+    encoder: Any = _textcnn(None, _MODEL, "a pretrained sentence encoder or static embeddings")
     vectors: Any = _textcnn(None, _FILE, "pretrained vectors: word2vec text, or .npz")
     vector_words: Any = _textcnn(None, _FILE, "the words of an .npz's rows, one to a line")
+    max_unseen: int = _textcnn(50_000, _COUNT_OR_0, "the most pretrained words beyond the texts'")
     embedding: str = _textcnn("tuned", _one_of("tuned", "frozen", "two-channel"), "what learns")
     embed_dim: int = _textcnn(300, _whole(1, 8192), "the width of a token's vector")
     kernel_sizes: Any = _textcnn((3, 4, 5), _several(_whole(1, 64)), "the filters' widths")
@@ -141,7 +145,7 @@ class Recipe:
 
     def as_record(self) -> dict[str, Any]:
         """The settings that are plain data. A model keeps the contents of the files itself."""
-        files = ("stop_words", "user_dictionary", "vectors", "vector_words")
+        files = ("stop_words", "user_dictionary", "encoder", "vectors", "vector_words")
         record = {name: getattr(self, name) for name in SETTINGS if name not in files}
         if isinstance(self.class_weight, Mapping):
             record["class_weight"] = None
@@ -171,6 +175,18 @@ def _plain(value: Any) -> Any:
     return tuple(map(_plain, value)) if isinstance(value, list | tuple | range) else value
 
 
+def _check_pretrained(given: Mapping[str, Any]) -> None:
+    sources = given.keys() & {"encoder", "vectors"}
+    if len(sources) > 1:
+        raise ValueError("give an encoder or vectors, not both")
+    if given.get("embedding", "tuned") != "tuned" and not sources:
+        raise ValueError(f"embedding={given['embedding']!r} needs pretrained vectors or an encoder")
+    if "vector_words" in given and "vectors" not in given:
+        raise ValueError(f"vector_words={given['vector_words']!r} needs pretrained vectors")
+    if "encoder" in given and given.get("tokenizer") == "pinyin":
+        raise ValueError("an encoder knows words, not pinyin's syllables; use another tokenizer")
+
+
 def _checked(preset: str | None, settings: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that the user chose, by name or through the preset, checked."""
     if preset is not None and preset not in PRESETS:
@@ -187,9 +203,7 @@ def _checked(preset: str | None, settings: Mapping[str, Any]) -> dict[str, Any]:
             raise ValueError(f"{name} does not apply to the model {model}")
     if given.get("optimizer") == "muon" and model == TEXTCNN:
         raise ValueError("the optimizer muon is for the character models")
-    for name in ("embedding", "vector_words"):
-        if given.get(name, "tuned") != "tuned" and "vectors" not in given:
-            raise ValueError(f"{name}={given[name]!r} needs pretrained vectors")
+    _check_pretrained(given)
     if isinstance(given.get("kernel_sizes"), int):
         given["kernel_sizes"] = (given["kernel_sizes"],)
     if isinstance(given.get("num_filters"), tuple) and len(given["num_filters"]) == 1:
@@ -232,6 +246,10 @@ class Choices:
         return [name for name in given if _plain(self[name]) != _plain(others.get(name))]
 
     @property
+    def is_pretrained(self) -> bool:
+        return self.is_given("encoder") or self.is_given("vectors")
+
+    @property
     def may_have_linear_term(self) -> bool:
         is_plain = self._settings.get("max_pairs") == 0
         return bool(self._settings.get("linear_share", self._follows_data and not is_plain))
@@ -247,8 +265,10 @@ class Choices:
         if self._follows_data:
             epochs = self._settings.get("epochs")
             defaults = default_settings(rows, tokens, distinct_tokens, is_multi, epochs)
+            if self.is_pretrained:
+                defaults = pretrained_settings(defaults, rows)
             if self.may_have_linear_term:
-                defaults["linear_share"] = default_linear_share(rows, self.is_given("vectors"))
+                defaults["linear_share"] = default_linear_share(rows, self.is_pretrained)
             self._settings = _overridden(defaults, self._settings)
 
     def recipe(self, **found: Any) -> Recipe:

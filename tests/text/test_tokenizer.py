@@ -135,7 +135,7 @@ def test_the_script_of_the_data():
 
 
 VECTORS = "Apple 9 9\n apple  1\t2\n  8 8\n. . . 7 7\n中 3 -4e-1 \nunused 5 6\n"
-TOKENS = ["中", "pear", "apple"]
+is_wanted = {"中", "pear", "apple"}.__contains__
 
 
 @pytest.mark.parametrize("header", ["", "5 2\n"])
@@ -143,29 +143,29 @@ TOKENS = ["中", "pear", "apple"]
 def test_word2vec_text(tmp_path, header, name):
     data = (header + VECTORS).encode()
     (tmp_path / name).write_bytes(gzip.compress(data) if name.endswith("gz") else data)
-    table, found = read_vectors(tmp_path / name, TOKENS)
-    np.testing.assert_allclose(table, [[3, -0.4], [0, 0], [1, 2]])
-    assert found.tolist() == [True, False, True]
+    found = read_vectors(tmp_path / name, is_wanted)
+    assert list(found) == ["apple", "中"]
+    np.testing.assert_allclose(list(found.values()), [[1, 2], [3, -0.4]])
 
 
 @pytest.mark.parametrize("line", ["pear 1", "pear 1 2 3", "pear 1 x", "pear nan 1"])
 def test_a_bad_vector_is_named(tmp_path, line):
     (tmp_path / "v.txt").write_text(f"{VECTORS}{line}\n", "utf-8")
     with pytest.raises(ValueError, match=r"v\.txt, line 7"):
-        read_vectors(tmp_path / "v.txt", TOKENS)
+        read_vectors(tmp_path / "v.txt", is_wanted)
 
 
 def test_npz_vectors_need_their_words(tmp_path):
     np.savez(tmp_path / "v.npz", embeddings=[[1.0, 2.0], [3.0, 4.0]])
     (tmp_path / "words.txt").write_text("apple\n中\n", "utf-8")
-    table, _ = read_vectors(tmp_path / "v.npz", TOKENS, tmp_path / "words.txt")
-    assert table.tolist() == [[3, 4], [0, 0], [1, 2]]
+    found = read_vectors(tmp_path / "v.npz", is_wanted, tmp_path / "words.txt")
+    assert {word: row.tolist() for word, row in found.items()} == {"apple": [1, 2], "中": [3, 4]}
     with pytest.raises(ValueError, match="--vector-words"):
-        read_vectors(tmp_path / "v.npz", TOKENS)
+        read_vectors(tmp_path / "v.npz", is_wanted)
     with pytest.raises(ValueError, match="names its own words"):
-        read_vectors(tmp_path / "v.txt", TOKENS, tmp_path / "words.txt")
+        read_vectors(tmp_path / "v.txt", is_wanted, tmp_path / "words.txt")
     with pytest.raises(ValueError, match="is binary"):
-        read_vectors(tmp_path / "v.bin.gz", TOKENS)
+        read_vectors(tmp_path / "v.bin.gz", is_wanted)
 
 
 @pytest.mark.parametrize("name", ["char", "english", "whitespace", "jieba", "pinyin"])

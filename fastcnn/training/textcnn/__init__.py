@@ -5,10 +5,7 @@ from dataclasses import replace
 from os import PathLike
 from typing import Any
 
-import numpy as np
-
 from fastcnn.datafiles.lines import entries, read_utf8_lines
-from fastcnn.datafiles.vectors import read_vectors
 from fastcnn.networks.architecture import TEXTCNN
 from fastcnn.runtime.labels import Labels
 from fastcnn.text.ragged import Ragged
@@ -20,6 +17,8 @@ from fastcnn.training.recipe import Choices
 from fastcnn.training.reporter import Reporter
 from fastcnn.training.textcnn.first_weights import first_weights
 from fastcnn.training.textcnn.learner import TextCNNLearner
+from fastcnn.training.textcnn.pretrained import Pretrained, with_pretrained
+from fastcnn.training.textcnn.pretrained.words import Words
 
 MOST_LINEAR_WEIGHTS = 20_000_000  # in a linear term that was not asked for
 
@@ -49,13 +48,13 @@ def prepare(
     labels: Labels,
     machine: Machine,
     reporter: Reporter,
-) -> tuple[TextCNNLearner, Ragged]:
-    """The learner, and the ids of `texts`. The vocabulary covers `later_texts` too."""
+) -> tuple[TextCNNLearner, Ragged, Pretrained | None]:
+    """The learner, the ids of `texts`, and any vectors. The vocabulary covers `later_texts` too."""
     tokenizer = _tokenizer(choices, texts)
-    if tokenizer.dictionary and (words := unmatchable_words(tokenizer.dictionary)):
+    if tokenizer.dictionary and (lost := unmatchable_words(tokenizer.dictionary)):
         reporter.notice(
-            f"jieba cuts at spaces and most marks, so it never finds {len(words):,} of the "
-            f"dictionary's entries: {', '.join(map(repr, words[:20]))}"
+            f"jieba cuts at spaces and most marks, so it never finds {len(lost):,} of the "
+            f"dictionary's entries: {', '.join(map(repr, lost[:20]))}"
         )
     corpus = Corpus.read(tokenizer, texts + later_texts, choices["max_length"], machine.workers)
     if not len(corpus.texts.ids):
@@ -70,26 +69,22 @@ def prepare(
     vocabulary, ids = corpus.vocabulary(*limits)
     later_cut = vocabulary.encode(later_texts, choices["max_length"], machine.workers).cut
     ids = replace(ids.part(slice(0, len(texts))), cut=ids.cut - later_cut)
-    if (
-        not choices.is_given("linear_share")
-        and len(vocabulary) * len(labels.classes) > MOST_LINEAR_WEIGHTS
-    ):
-        found["linear_share"] = 0.0
     if not (known := len(vocabulary.tokens) - len(RESERVED)):
         raise ValueError(f"no token occurs {choices['min_count']} times; lower min_count")
     reporter.say(
         f"Tokenizer {tokenizer.name}: {known:,} tokens and {len(vocabulary.pairs):,} pairs"
     )
 
-    vectors = None
-    if (file := choices["vectors"]) is not None:
-        table, has_vector = vectors = read_vectors(file, vocabulary.tokens, choices["vector_words"])
-        found["embed_dim"] = table.shape[1]
-        covered = has_vector[vocabulary.first_tokens()[ids.ids]].mean()
-        reporter.say(
-            f"{file}: vectors of {table.shape[1]} for {has_vector.sum():,} of {known:,} "
-            f"tokens, covering {covered:.1%} of the text"
-        )
+    pretrained, most_unseen = None, choices["max_unseen"]
+    if choices["linear_share"] and not choices.is_given("linear_share"):
+        if (room := MOST_LINEAR_WEIGHTS // len(labels.classes) - len(vocabulary)) < 0:
+            found["linear_share"] = 0.0
+        else:
+            most_unseen = min(most_unseen, room)  # the linear term is worth more than they are
+    if choices.is_pretrained:
+        words = Words(vocabulary, corpus.tokens, most_unseen, choices["max_tokens"], pairs)
+        vocabulary, pretrained = with_pretrained(words, ids, choices, reporter)
+        ids, found["embed_dim"] = words.renumbered(ids, vocabulary), pretrained.vectors.shape[1]
 
     recipe = choices.recipe(**found)
     architecture = {
@@ -102,7 +97,5 @@ def prepare(
         "padding": [min(recipe.padding, width - 1) for width in recipe.kernel_sizes],
         "dropout": recipe.dropout,
     }
-    is_met = np.zeros(len(vocabulary.tokens), bool)
-    is_met[vocabulary.first_tokens()[ids.ids]] = True
-    weights = first_weights(recipe, architecture, is_met, vectors)
-    return TextCNNLearner(recipe, architecture, vocabulary, weights, machine), ids
+    weights = first_weights(recipe, architecture, vocabulary, ids, pretrained)
+    return TextCNNLearner(recipe, architecture, vocabulary, weights, machine), ids, pretrained

@@ -18,6 +18,7 @@ from fastcnn.training.learner import Learner, State
 from fastcnn.training.objective import Objective
 from fastcnn.training.splits import Split
 from fastcnn.training.textcnn.linear import LinearModels
+from fastcnn.training.textcnn.pretrained import Pretrained
 
 _FOLDS = 5
 # With this many dev rows there is no need to cross-validate, and little to gain by learning them.
@@ -48,10 +49,10 @@ class _LinearPart:
     """The calibrated sum of the linear models. `rows` are the training rows, then the dev rows."""
 
     def __init__(
-        self, vocabulary: Vocabulary, rows: Split, trained: int, learned: int, objective: Objective
+        self, models: LinearModels, rows: Split, trained: int, learned: int, objective: Objective
     ) -> None:
         """The first `trained` rows are the filters' too, and the first `learned` may be fitted."""
-        self._models, self._rows = LinearModels(vocabulary, rows.texts), rows
+        self._models, self._rows = models, rows
         self._objective, is_multi = objective, objective.labels.is_multi
         train, dev = np.split(np.arange(len(rows)), [trained])
         final = self._fit(train)
@@ -127,6 +128,7 @@ def blend(
     train: Split,
     dev: Split,
     objective: Objective,
+    pretrained: Pretrained | None,
     *,
     learns_dev: bool,
     tunes_share: bool,
@@ -134,7 +136,9 @@ def blend(
     """End the learner's training, and add a linear term to its weights."""
     assert isinstance(learner.encoder, Vocabulary)
     learned, share = len(train) + learns_dev * len(dev), learner.recipe.linear_share
-    linear = _LinearPart(learner.encoder, train + dev, len(train), learned, objective)
+    both = train + dev
+    models = LinearModels(learner.encoder, both.texts, pretrained)
+    linear = _LinearPart(models, both, len(train), learned, objective)
     on_dev = learner.all_logits(dev.texts)
     compared = linear.on_dev, on_dev
     if len(dev) < _FEWEST_TO_COMPARE_ON:

@@ -3,15 +3,15 @@
 import math
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fastcnn.networks.architecture import TABLE, Architecture
 from fastcnn.runtime.scorer import Floats
 from fastcnn.text.lexicon import PAD, UNKNOWN
+from fastcnn.text.ragged import Ragged
+from fastcnn.text.vocabulary import Vocabulary
 from fastcnn.training.learner import State
 from fastcnn.training.recipe import Recipe
-
-Vectors = tuple[Floats, NDArray[np.bool_]]  # pretrained ones by token, and which tokens have one
+from fastcnn.training.textcnn.pretrained import Pretrained
 
 _CACHE_LINE = 16  # floats
 
@@ -46,11 +46,15 @@ def _draw_vectors(init: str, rows: Floats, random: np.random.Generator) -> None:
 
 
 def first_weights(
-    recipe: Recipe, architecture: Architecture, is_met: NDArray[np.bool_], vectors: Vectors | None
+    recipe: Recipe,
+    architecture: Architecture,
+    vocabulary: Vocabulary,
+    texts: Ragged,
+    pretrained: Pretrained | None,
 ) -> State:
     """By their names in the state dict.
 
-    `is_met` tells which tokens will be trained. The others' rows, like the pairs', are zero.
+    Unless it is pretrained, the row of a pair is zero, as is that of a token not in `texts`.
     """
     random, dim = np.random.default_rng([recipe.seed, 2]), recipe.embed_dim
     widths, counts = recipe.kernel_sizes, recipe.num_filters
@@ -66,13 +70,16 @@ def first_weights(
     weights = {TABLE: aligned_zeros(architecture["vocab_size"], dim)}
     for name, shape in shapes.items():
         weights[f"{name}.weight"], weights[f"{name}.bias"] = _layer(recipe.init, shape, random)
-    rows = weights[TABLE][: len(is_met)]
+    table, firsts = weights[TABLE], vocabulary.first_tokens()
+    rows, is_met = table[: len(vocabulary.tokens)], np.zeros(len(vocabulary.tokens), bool)
+    is_met[firsts[texts.ids]] = True
     _draw_vectors(recipe.init, rows, random)
     deviation, rows[~is_met] = rows[:1000].std(), 0
-    if vectors is not None:
-        pretrained, has_vector = vectors
+    if pretrained is not None:
         # Tokens without a vector start at the scale of those with one.
-        rows *= np.sqrt(np.square(pretrained[has_vector]).mean()) / deviation
-        rows[has_vector] = pretrained[has_vector]
+        rows *= np.sqrt(np.square(pretrained.vectors).mean()) / deviation
+        table[pretrained.ids] = pretrained.vectors
+        pairs = pretrained.ids[pretrained.ids >= len(rows)]
+        table[pairs] -= table[firsts[pairs]]  # a pair's row is added to its first token's
     rows[[PAD, UNKNOWN]] = 0
     return weights

@@ -14,9 +14,11 @@ from fastcnn.runtime.scorer import Floats
 from fastcnn.text.lexicon import UNKNOWN
 from fastcnn.text.ragged import Ragged
 from fastcnn.text.vocabulary import Vocabulary
+from fastcnn.training.textcnn.pretrained import Pretrained
 
 _RARITY_POWER, _SKEW_POWER, _PAIR_EMPHASIS = 1.5, 0.25, 1.3
-_RIDGE_PENALTY, _RIDGE_STEPS = 0.25, 7
+_RIDGE_PENALTY, _RIDGE_STEPS, _RIDGE_STEPS_WITH_VECTORS = 0.25, 7, 12
+_VECTOR_NORM = 0.6  # of a text's pretrained features, where that of its tokens is 1
 _BAYES_SMOOTHING = 0.05
 _PIECE_SIZES, _MOST_SPELLED, _LONGEST_SPELLED = (3, 4, 5), 50_000, 30
 _TINY = 1e-12
@@ -45,11 +47,12 @@ def rarity(holders: Any, texts: int) -> Floats:
     return (np.log((1 + texts) / (1 + np.minimum(holders, texts))) + 1).astype(np.float32)
 
 
-def _spellings(vocabulary: Vocabulary) -> csr_array:
+def _spellings(vocabulary: Vocabulary, texts: Ragged) -> csr_array:
     """[ids, pieces]: the short runs of letters that tokens share, as `rise` and `rises` do."""
     numbers: dict[str, int] = {}
     pieces, counts = [], np.zeros(len(vocabulary), np.int32)
-    for index, token in enumerate(vocabulary.tokens[:_MOST_SPELLED]):
+    last_met = vocabulary.first_tokens()[texts.ids].max(initial=0)
+    for index, token in enumerate(vocabulary.tokens[: min(last_met + 1, _MOST_SPELLED)]):
         if index > UNKNOWN and _PIECE_SIZES[0] <= len(token) <= _LONGEST_SPELLED:
             word = f" {token} "
             runs = [word[i : i + n] for n in _PIECE_SIZES for i in range(len(word) - n + 1)]
@@ -84,9 +87,12 @@ class Bags:
 class LinearModels(Bags):
     """Fits the weights of both models to any of the texts."""
 
-    def __init__(self, vocabulary: Vocabulary, texts: Ragged) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, texts: Ragged, pretrained: Pretrained | None
+    ) -> None:
         super().__init__(vocabulary, texts)
-        self._tokens, self._spellings = len(vocabulary.tokens), _spellings(vocabulary)
+        self._pretrained = pretrained
+        self._tokens, self._spellings = len(vocabulary.tokens), _spellings(vocabulary, texts)
 
     def fit(self, rows: NDArray[np.int64], targets: Floats, row_weights: Floats) -> list[Floats]:
         """`targets` are [rows, classes] of 0 and 1."""
@@ -98,13 +104,36 @@ class LinearModels(Bags):
         features, norms = _unit_rows(counts, emphasis)
         pieces, _ = _unit_rows(self._spellings, rarity(self._spellings.T @ holders, len(rows)))
         centred = targets - weighted.sum(0) / (row_weights.sum() + _TINY)
-        models = (
-            self._ridge(features, pieces, centred, row_weights),
-            self._bayes(features, weighted),
-        )
+        of_texts, of_ids = self._vector_features(rows, counts, holders)
+        ridge, of_vectors = self._ridge(features, pieces, of_texts, centred, row_weights)
         # Prediction divides by the square root of a text's length, which is nearly as its norm is.
         emphasis *= (1 / self.scales[rows]).sum() / norms.sum()
-        return [weights * emphasis[:, None] for weights in models]
+        models = [
+            weights * emphasis[:, None] for weights in (ridge, self._bayes(features, weighted))
+        ]
+        if self._pretrained is not None:
+            models[0][self._pretrained.ids] += of_ids @ of_vectors
+        return models
+
+    def _vector_features(
+        self, rows: NDArray[np.int64], counts: csr_array, holders: NDArray[np.int64]
+    ) -> tuple[Floats, Floats]:
+        """Each text's sum of pretrained vectors, and what each pretrained id adds to such a sum.
+
+        A weight for each direction is so a weight for each id, even one that no text holds.
+        """
+        if self._pretrained is None:
+            return np.empty((len(rows), 0), np.float32), np.empty((0, 0), np.float32)
+        ids, vectors = self._pretrained.ids, self._pretrained.directions
+        emphasis = rarity(holders[ids], len(rows))
+        emphasis[ids >= self._tokens] *= _PAIR_EMPHASIS
+        counts, scales = counts[:, ids], self.scales[rows]
+        shares = emphasis * (counts.T @ scales)
+        of_ids = (vectors - shares @ vectors / (shares.sum() + _TINY)) * emphasis[:, None]
+        sums = counts @ of_ids * scales[:, None]
+        norms = np.linalg.norm(sums, axis=1, keepdims=True) / _VECTOR_NORM
+        norms += 0.01  # or rounding errors would be magnified, where the texts are all alike
+        return sums / norms, of_ids / norms.mean()
 
     @staticmethod
     def _skew(counts: csr_array, targets: Floats, is_met: NDArray[np.bool_]) -> Floats:
@@ -119,9 +148,9 @@ class LinearModels(Bags):
 
     @staticmethod
     def _ridge(
-        features: csr_array, pieces: csr_array, targets: Floats, row_weights: Floats
-    ) -> Floats:
-        """By conjugate gradients on the dual problem, for all classes at once."""
+        features: csr_array, pieces: csr_array, dense: Floats, targets: Floats, row_weights: Floats
+    ) -> tuple[Floats, Floats]:
+        """The weights of `features` and of `dense` ones, by conjugate gradients on the dual."""
         roots = np.sqrt(row_weights)[:, None]
 
         def weights_for(duals: Floats) -> Floats:
@@ -132,19 +161,21 @@ class LinearModels(Bags):
             return np.einsum("ij,ij->j", first, second) + _TINY
 
         errors = direction = roots * targets
-        total, size = (
-            np.zeros((features.shape[1], targets.shape[1]), np.float32),
-            dots(errors, errors),
+        size = dots(errors, errors)
+        total, dense_total = (
+            np.zeros((part.shape[1], targets.shape[1]), np.float32) for part in (features, dense)
         )
-        for _ in range(_RIDGE_STEPS):
-            weights = weights_for(direction)
-            effect = roots * (features @ weights) + _RIDGE_PENALTY * direction
+        for _ in range(_RIDGE_STEPS_WITH_VECTORS if dense.size else _RIDGE_STEPS):
+            weights, dense_weights = weights_for(direction), dense.T @ (roots * direction)
+            effect = roots * (features @ weights + dense @ dense_weights)
+            effect += _RIDGE_PENALTY * direction
             step = size / dots(direction, effect)
             total += step * weights
+            dense_total += step * dense_weights
             errors = errors - step * effect
             size, last_size = dots(errors, errors), size
             direction = errors + size / last_size * direction
-        return total
+        return total, dense_total
 
     @staticmethod
     def _bayes(features: csr_array, targets: Floats) -> Floats:
