@@ -23,7 +23,8 @@ struct Matrix {
 
 struct MatrixUnits {
   double speedup;  // of a large product, over float32
-  // out[a.rows, b.columns] = a * b on the calling thread alone, summed in float32 and rounded once.
+  // out[a.rows, b.columns] = a * b on the calling thread alone, summed in float32. On x86 it is
+  // rounded once, which screening relies on.
   void (*multiply)(const Matrix& a, const Matrix& b, BFloat16* out);
 };
 

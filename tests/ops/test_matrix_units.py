@@ -1,10 +1,13 @@
 """Products in bfloat16. PyTorch's runs on any processor, so these pretend that it has the units."""
 
+import platform
+
 import pytest
 import torch
 
 from fastcnn import functional, reference
 from fastcnn.backends.support import matrix_units as detection
+from fastcnn.ops.char_conv import convolve
 from tests.ops.cpu_routes import AMX, routes_taken, skip_unless_screening
 from tests.ops.harness import assert_as_accurate, assert_identical, make_case, poisoned_outputs
 
@@ -76,11 +79,21 @@ def test_an_infinity_stays_out_of_gradients_that_it_has_no_part_in():
         assert all(result.isfinite().all() for result in case.run(functional).values())
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 screens")
 def test_the_librarys_product_sums_in_float32():
     """The bound of screening rests on that. In bfloat16, 256 + 1 is 256."""
     a = torch.ones(64, 4096, dtype=torch.bfloat16)
     a[:, 0], a[:, -1] = 2**16, -(2**16)
     assert (a @ torch.ones_like(a).T == torch.tensor(4094).bfloat16()).all()
+
+
+def test_a_long_sum_errs_little_more_than_one_rounding():
+    x, weight = (torch.randn(size).bfloat16() for size in [(64, 1, 4096), (32, 4096, 1)])
+    truth = x.double() @ weight[..., 0].double().T
+    with routes_taken("bfloat16") as taken:
+        error = convolve(x, weight, None) - truth
+    assert taken == {"bfloat16"}
+    assert error.norm() < 1.6 * (truth.bfloat16() - truth).norm()
 
 
 @pytest.mark.parametrize(
