@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fastcnn.auditing import copies
+from fastcnn.auditing.ranking import likeliest_errors_first
 from fastcnn.auditing.result import FEWEST_TEXTS, Audit
 from fastcnn.classifier import Classifier
 from fastcnn.packages import require
@@ -103,7 +104,7 @@ def audit(
             mistakes += found
             judged += int(is_held.sum())
 
-    mistakes.sort(key=lambda mistake: (validation.plausibility(mistake), mistake.index))
+    mistakes = likeliest_errors_first(mistakes, validation.texts_with, validation.distinct_texts)
     rare = {label for label, count in validation.texts_with.items() if 0 < count < FEWEST_TEXTS}
     return Audit(
         len(filled),

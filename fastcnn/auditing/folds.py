@@ -1,6 +1,5 @@
 """Cross-validation: every label is judged by a model that has seen no copy of its text."""
 
-import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -75,13 +74,6 @@ class CrossValidation:
         rescore = self._rescorer(model.labels, self._groups[order])
         examples, report = self._examples.take(held), Report(model.labels)
         return find_mistakes(model, examples, fold.workers, report, held, rescore)
-
-    def plausibility(self, mistake: Mistake) -> float:
-        """The label's probability, allowing for the low ones that any rare class gets."""
-        texts = self.texts_with[mistake.disputed]
-        if self._labels.is_multi and mistake.disputed not in mistake.label:
-            texts = self.distinct_texts - texts
-        return mistake.label_probability / math.sqrt(max(texts, 1))
 
     def _rescorer(self, known: Labels, groups: Numbers) -> Rescore | None:
         if (opinion := self._opinion) is None:

@@ -6,8 +6,10 @@ import pytest
 
 import fastcnn
 from fastcnn import Classifier
+from fastcnn.auditing.ranking import likeliest_errors_first
 from fastcnn.auditing.second_opinion import SecondOpinion
 from fastcnn.runtime.explain import telling_phrases
+from fastcnn.runtime.mistakes import Mistake
 from tests.classifier.sample import LABELS, TEXTS, topics
 
 
@@ -95,6 +97,16 @@ def test_the_second_opinion_leaves_each_text_out():
     assert (scores.argmax(1) == classes).mean() > 0.6
     unlearned = SecondOpinion(texts, np.where(rows == 5, -1, classes), 4).scores(rows)
     assert scores[5] == pytest.approx(unlearned[5], rel=0.02)
+
+
+def test_small_and_close_classes_are_given_the_benefit_of_the_doubt():
+    cases = [("small", "a", 0.01), ("b", "a", 0.01), ("c", "a", 0.02), *[("b", "a", 0.4)] * 3]
+    mistakes = [
+        Mistake(index, "", label, predicted, 1 - chance, chance, label, [])
+        for index, (label, predicted, chance) in enumerate(cases)
+    ]
+    ranked = likeliest_errors_first(mistakes, {"a": 200, "b": 200, "c": 200, "small": 6}, 606)
+    assert ranked[0].index == 2
 
 
 def test_rare_classes_are_listed_apart():

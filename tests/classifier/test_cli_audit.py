@@ -104,7 +104,7 @@ def test_errors_in_each_format(run, saved, fitted, wrong, tmp_path, monkeypatch)
 def test_errors_with_several_labels_and_with_none(run, tmp_path):
     texts, labels = topics(200, 3, telling=0.9)
     sets = [{label, 3} if label else {label} for label in labels]
-    Classifier(epochs=1).fit(texts, sets).save(model := tmp_path / "model")
+    Classifier(epochs=10).fit(texts, sets).save(model := tmp_path / "model")
     rows = [{"text": text, "labels": [*found]} for text, found in zip(texts, sets, strict=True)]
     (path := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows[:20])))
     run("evaluate", model, path, "--errors", tmp_path / "none.csv")
