@@ -79,6 +79,8 @@ def audit(
             raise TypeError(f"test must hold only texts, not {strays[0]!r:.40}")
         overlaps = copies.overlaps(digests, copies.digests(test))
     filled = [examples.labels[row] for row in digests.nonzero()[0].tolist()]
+    if not filled:
+        raise ValueError("no row has a text")
     if empty := len(digests) - len(filled):
         reporter.notice(f"Left out {empty:,} rows with empty text")
     classes = Labels.of(filled, form, columns)

@@ -1,5 +1,6 @@
 """What an audit found, and its summary for a terminal."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -75,6 +76,11 @@ class Audit:
             f"In {self.folds} folds, models that had not seen a text agree with the labels of "
             f"{self.agreement:.2%} of {self.judged:,} rows"
         ] * bool(self.judged)
+        commonest = max(Counter(map(frozenset, self._examples.labels)).values())
+        if self.judged and self.agreement <= commonest / len(self._examples.labels):
+            lines += [
+                "Always giving the commonest label does as well, so many suspects may be right"
+            ]
         if skipped := self.rows - self.judged:
             lines += [f"{skipped:,} rows were not judged: the others leave too little to learn"]
         lines += _heading("Suspect labels, likeliest errors first", len(self.suspects), top)

@@ -13,7 +13,7 @@ from fastcnn.cli.settings import add_settings
 from fastcnn.datafiles.dataset import count_labels, training_rows
 from fastcnn.datafiles.folders import CLASS_FILES, find_files
 from fastcnn.datafiles.layout import ReadOptions, Row
-from fastcnn.datafiles.lines import StrPath
+from fastcnn.datafiles.lines import STDIN, StrPath
 from fastcnn.datafiles.recall import NoLabels
 from fastcnn.datafiles.source import Source
 from fastcnn.datafiles.table import NoLayout, Place
@@ -69,7 +69,9 @@ def _read_test_file(
     """With its labels if it has any, or else as `predict` would. Also says how it was read."""
     try:
         reader = TracingReader(path, reading, source.expected(labels))
-    except (NoLabels, NoLayout):
+    except (NoLabels, NoLayout) as error:
+        if path == STDIN or not (Path(path).is_file() or Path(path).is_dir()):  # now partly used up
+            raise ValueError(f"{error}. Texts without labels must be a file, not a pipe") from None
         expected = source.expected(labels, needs_labels=False)
         if open_data_file(path, reading, expected) is None:
             lines = (line for batch in plain_lines(path, reading) for line in batch)
@@ -99,7 +101,7 @@ def _entries(found: Audit, train: _File, tests: list[tuple[_File, int]]) -> Iter
 def _short(entry: listing.Entry, folder: Path, unsaid: StrPath | None) -> str:
     """A row's place, without the data's folder, and without the file's name if that is `unsaid`."""
     path = Path(entry.place.file)
-    name = str(path.relative_to(folder) if path.is_relative_to(folder) else path)
+    name = str(path.relative_to(folder) if folder in path.parents else path)
     return str(entry.place) if entry.place.file == unsaid else f"{name} {entry.place}".strip()
 
 

@@ -150,6 +150,12 @@ def test_tiny_sets(texts, labels, judged):
     assert ("were not judged" in str(found)) == (judged < len(texts))
 
 
+def test_models_that_learn_nothing_are_pointed_out():
+    texts, labels = topics(100, 2, shares=[0.8, 0.2], telling=0)
+    assert "commonest label does as well" in str(fastcnn.audit(texts, labels, folds=2))
+
+
+@pytest.mark.filterwarnings("ignore:In fold 1")
 def test_settings_reach_the_models_and_characters_have_no_phrases(fits):
     settings = {"model": "lrn-charfcn", "max_length": 128, "epochs": 1, "optimizer": "adam"}
     found = fastcnn.audit(TEXTS[:10], LABELS[:10], folds=2, device="cpu", **settings)
@@ -165,6 +171,7 @@ def test_settings_reach_the_models_and_characters_have_no_phrases(fits):
         ({"epoch": 1}, "try 'epochs'"),
         ({"labels": LABELS[:3]}, "160 texts but 3 labels"),
         ({"labels": ["a"] * 160}, "at least two classes"),
+        ({"texts": [" "] * 160}, "no row has a text"),
         ({"labels": range(160)}, "look like ids"),
         ({"test": "one text"}, "test must be a list"),
         ({"test": (TEXTS, LABELS)}, "test must hold only texts"),

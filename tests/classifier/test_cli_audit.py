@@ -73,6 +73,10 @@ def test_a_test_file_of_lines_or_with_labels(run, data, tmp_path, content):
     assert places[-2:] == [(str(test), 2), ("standard input", 8)]
 
 
+def test_unlabelled_test_texts_in_a_pipe_are_refused_rather_than_half_read(run, data):
+    assert "not a pipe" in run("audit", data, "--test", "-", stdin="one\ntwo\n", status=1).err
+
+
 def test_errors_in_each_format(run, saved, fitted, wrong, tmp_path, monkeypatch):
     monkeypatch.setattr(inputs, "_ROWS_PER_CHUNK", 7)
     monkeypatch.setattr(listing, "_SHEET_ROWS", 4)
