@@ -9,6 +9,7 @@ from fastcnn.text.lexicon import extension_failure
 
 _PACKAGES = ("torch", "triton", "numpy", "jieba", "pypinyin", "python-calamine", "safetensors")
 _EXTRAS = {
+    "encoder": "tokenizers",
     "onnx": "onnxscript",
     "parquet": "pyarrow",
     "plot": "matplotlib",

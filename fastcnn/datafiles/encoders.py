@@ -40,10 +40,11 @@ class _Files:
         if self._is_local:
             return path if (path := Path(self._encoder, name)).is_file() else None
         hub = require("huggingface_hub", "an encoder from the Hub")
+        is_offline = self._unreachable is not None  # each try would wait again
         try:
-            return Path(hub.hf_hub_download(self._encoder, name))
+            return Path(hub.hf_hub_download(self._encoder, name, local_files_only=is_offline))
         except hub.errors.LocalEntryNotFoundError as error:
-            self._unreachable = error  # the next choice may be in the Hub's cache on disk
+            self._unreachable = self._unreachable or error  # another choice may be in the cache
         except hub.errors.EntryNotFoundError:
             pass
         except hub.errors.RepositoryNotFoundError:

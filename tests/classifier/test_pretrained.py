@@ -218,7 +218,7 @@ def test_a_mistyped_folder_is_not_asked_of_the_hub(path):
 def test_a_name_is_fetched_from_the_hub(monkeypatch, encoder, model):
     asked = []
 
-    def download(name, file):
+    def download(name, file, local_files_only):
         asked.append((name, file))
         return encoder / file
 
@@ -227,13 +227,17 @@ def test_a_name_is_fetched_from_the_hub(monkeypatch, encoder, model):
     assert asked == [("some/name", "tokenizer.json"), ("some/name", "model.safetensors")]
 
 
-def test_a_hub_out_of_reach(monkeypatch):
-    def download(name, file):
-        raise errors.LocalEntryNotFoundError("no connection")
+def test_a_hub_out_of_reach_is_tried_once(monkeypatch):
+    tries = []
+
+    def download(name, file, local_files_only):
+        tries.append(not local_files_only)
+        raise errors.LocalEntryNotFoundError("not cached" if local_files_only else "no connection")
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     with pytest.raises(OSError, match=r"some/name is no folder, and could not .* no connection"):
         read_encoder("some/name")
+    assert sum(tries) == 1
 
 
 def test_the_model_needs_neither_torch_nor_the_encoder(encoder, model, tmp_path):
@@ -286,3 +290,12 @@ def test_the_command(run, encoder, tmp_path):
     assert "covering 100.0% of the text, and for 90 unseen words" in said.err
     report = run("evaluate", tmp_path / "model", tmp_path / "test.tsv", "--json")
     assert json.loads(report.out)["accuracy"] > 0.9
+
+
+def test_several_labels_to_a_text(encoder):
+    def in_twos(texts, labels):
+        rows = range(len(texts) - 1)
+        return [f"{texts[n]} {texts[n + 1]}" for n in rows], [labels[n : n + 2] for n in rows]
+
+    classifier = Classifier(encoder=encoder, **QUICK).fit(*in_twos(*SEEN))
+    assert classifier.score(*in_twos(*UNSEEN)) > 0.7

@@ -84,6 +84,7 @@ def prepare(
     if choices.is_pretrained:
         words = Words(vocabulary, corpus.tokens, most_unseen, choices["max_tokens"], pairs)
         vocabulary, pretrained = with_pretrained(words, ids, choices, reporter)
+        pretrained = machine.from_first(pretrained)  # another machine may find other directions
         ids, found["embed_dim"] = words.renumbered(ids, vocabulary), pretrained.vectors.shape[1]
 
     recipe = choices.recipe(**found)

@@ -28,38 +28,46 @@ def _script_of(word: str) -> str | None:
     return next((_script(letter) for letter in word if letter.isalpha()), None)
 
 
-def _pieces_of(tokenizer: Any, words: list[str]) -> list[list[int]]:
-    """As in running text, after a space."""
-    encodings = tokenizer.encode_batch([f" {word}" for word in words], add_special_tokens=False)
-    return [encoding.ids for encoding in encodings]
+def _pieces_of(tokenizer: Any, word: str) -> list[int]:
+    """As in running text, after a space. The batch call would start threads, which forks upset."""
+    return tokenizer.encode(f" {word}", add_special_tokens=False).ids
 
 
 def _whole_words(tokenizer: Any, spellings: list[str], words: Words) -> Iterator[tuple[str, int]]:
     """The pieces that are words in the texts' scripts. An encoder lists the commonest first."""
     counts = Counter(map(_script_of, words.own))
     scripts = {None, *(s for s in counts if counts[s] >= _LEAST_SCRIPT_SHARE * len(words.own))}
-    ids = [n for n, word in enumerate(spellings) if word and _script_of(word) in scripts]
-    for n, pieces in zip(ids, _pieces_of(tokenizer, [spellings[n] for n in ids]), strict=True):
+    for piece, spelling in enumerate(spellings):
+        if not spelling or _script_of(spelling) not in scripts:
+            continue
         # The "ing" that ends a word is not the piece that " ing" gives.
-        if pieces == [n] or is_unspaced(spellings[n][0]):
-            yield spellings[n], n
+        if is_unspaced(spelling[0]) or _pieces_of(tokenizer, spelling) == [piece]:
+            yield spelling, piece
+
+
+def _spellings(tokenizer: Any, count: int) -> list[str]:
+    """Each piece's text; none for a special one such as [UNK], or for some bytes of a character."""
+    texts = (tokenizer.decode([piece]).strip() for piece in range(count))
+    return ["" if "\N{REPLACEMENT CHARACTER}" in text else text for text in texts]
 
 
 def encoder_vectors(encoder: StrPath, words: Words) -> dict[str, Floats]:
     """A word that is one piece gets its row, and any other of the texts' the mean of its pieces."""
     tokenizer, table = read_encoder(encoder)
-    every_id = [[n] for n in range(min(tokenizer.get_vocab_size(), len(table)))]
-    spellings = [word.strip() for word in tokenizer.decode_batch(every_id)]  # "" if special
+    spellings = _spellings(tokenizer, min(tokenizer.get_vocab_size(), len(table)))
     rows: dict[str, list[int]] = {}
     for spelling, piece in _whole_words(tokenizer, spellings, words):
         word = fold(compose(spelling))
-        # "Apple" stands in for "apple" only until "apple" itself comes.
-        if word == spelling != spellings[rows[word][0]] if word in rows else words.take(word):
-            rows[word] = [piece]
-    others = [word for word in words.own if word not in rows and not words.is_pair(word)]
-    for word, pieces in zip(others, _pieces_of(tokenizer, others), strict=True):
-        if known := [piece for piece in pieces if piece < len(spellings) and spellings[piece]]:
-            rows[word] = known
+        if word not in rows:
+            if words.take(word):
+                rows[word] = [piece]
+        elif spelling == word != spellings[rows[word][0]]:
+            rows[word] = [piece]  # "Apple" stood in for "apple" until now
+    for word in words.own:
+        if word not in rows and not words.is_pair(word):
+            pieces = _pieces_of(tokenizer, word)
+            if known := [piece for piece in pieces if piece < len(spellings) and spellings[piece]]:
+                rows[word] = known
     vectors = {word: table[pieces].mean(0, np.float32) for word, pieces in rows.items()}
     if not all(np.isfinite(vector).all() for vector in vectors.values()):
         raise ValueError(f"the encoder {encoder} holds NaN or infinity")
