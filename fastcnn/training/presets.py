@@ -50,9 +50,9 @@ def default_linear_share(rows: int, has_vectors: bool) -> float:
     return round(min(share, 0.5) if has_vectors else share, 2)
 
 
-def pretrained_settings(defaults: dict[str, Any], rows: int) -> dict[str, Any]:
-    """On few rows the vectors barely move, so that they stay like those of the unseen words."""
-    rate = defaults["embedding_learning_rate"] * min(max(rows / 25_000, 0.14), 1)
+def pretrained_settings(defaults: dict[str, Any], uses: float) -> dict[str, Any]:
+    """With few `uses` of the average token, vectors barely move, and stay like unseen words'."""
+    rate = defaults["embedding_learning_rate"] * min(max(uses / 60, 0.14), 1)
     return {**defaults, "embed_dim": 128, "embedding_learning_rate": round(rate, 4)}
 
 

@@ -266,7 +266,7 @@ class Choices:
             epochs = self._settings.get("epochs")
             defaults = default_settings(rows, tokens, distinct_tokens, is_multi, epochs)
             if self.is_pretrained:
-                defaults = pretrained_settings(defaults, rows)
+                defaults = pretrained_settings(defaults, tokens / distinct_tokens)
             if self.may_have_linear_term:
                 defaults["linear_share"] = default_linear_share(rows, self.is_pretrained)
             self._settings = _overridden(defaults, self._settings)

@@ -19,6 +19,7 @@ from fastcnn.training.textcnn.pretrained import Pretrained
 _RARITY_POWER, _SKEW_POWER, _PAIR_EMPHASIS = 1.5, 0.25, 1.3
 _RIDGE_PENALTY, _RIDGE_STEPS, _RIDGE_STEPS_WITH_VECTORS = 0.25, 7, 12
 _VECTOR_NORM = 0.6  # of a text's pretrained features, where that of its tokens is 1
+_FEW_USES = 15  # of the average token; with more, the texts say more of it than its vector does
 _BAYES_SMOOTHING = 0.05
 _PIECE_SIZES, _MOST_SPELLED, _LONGEST_SPELLED = (3, 4, 5), 50_000, 30
 _TINY = 1e-12
@@ -127,13 +128,15 @@ class LinearModels(Bags):
         ids, vectors = self._pretrained.ids, self._pretrained.directions
         emphasis = rarity(holders[ids], len(rows))
         emphasis[ids >= self._tokens] *= _PAIR_EMPHASIS
+        uses = counts.sum(0)[: self._tokens]
+        wanted = _VECTOR_NORM * min(_FEW_USES * np.count_nonzero(uses) / (uses.sum() + 1), 1) ** 0.5
         counts, scales = counts[:, ids], self.scales[rows]
         shares = emphasis * (counts.T @ scales)
         of_ids = (vectors - shares @ vectors / (shares.sum() + _TINY)) * emphasis[:, None]
         sums = counts @ of_ids * scales[:, None]
-        norms = np.linalg.norm(sums, axis=1, keepdims=True) / _VECTOR_NORM
+        norms = np.linalg.norm(sums, axis=1, keepdims=True)
         norms += 0.01  # or rounding errors would be magnified, where the texts are all alike
-        return sums / norms, of_ids / norms.mean()
+        return sums * (wanted / norms), of_ids * (wanted / norms.mean())
 
     @staticmethod
     def _skew(counts: csr_array, targets: Floats, is_met: NDArray[np.bool_]) -> Floats:
