@@ -22,13 +22,18 @@ from fastcnn.training.recipe import Choices
 from fastcnn.training.reporter import Reporter
 from fastcnn.training.splits import Answers, Split, hold_out, read_dev
 from fastcnn.training.textcnn.blend import blend
+from fastcnn.training.textcnn.pretrained import Pretrained
 from fastcnn.training.trainer import Trainer
 
 
-def _fingerprint(learner: Learner, splits: Sequence[Split], machine: Machine) -> str:
+def _fingerprint(
+    learner: Learner, splits: Sequence[Split], pretrained: Pretrained | None, machine: Machine
+) -> str:
     recipe = learner.recipe
     facts = (recipe.as_record(), recipe.class_weight, learner.architecture, machine.processes)
     digest = hashlib.sha256(repr(facts).encode())
+    if pretrained and recipe.vectors:  # an encoder's are computed, so their last digits may vary
+        digest.update(pretrained.vectors.data)
     for split in splits:
         texts, truth, weights = split.texts, split.answers.truth, split.answers.weights
         for array in (texts.ids, texts.lengths, truth.ids, truth.lengths, weights):
@@ -80,7 +85,7 @@ def fit(
 
     saving = None
     if checkpoint is not None:
-        saving = Checkpoint(Path(checkpoint), _fingerprint(learner, splits, machine))
+        saving = Checkpoint(Path(checkpoint), _fingerprint(learner, splits, pretrained, machine))
     trainer = Trainer(learner, objective, *splits, machine, reporter, saving)
     if resume:
         trainer.resume()

@@ -35,6 +35,8 @@ class Objective:
                 if label not in labels.index:
                     raise ValueError(f"class_weight names {label!r}, which is not a label")
                 weights[labels.index[label]] = weight
+            if not weights.any():
+                raise ValueError("class_weight is 0 for every class")
         self._class_weights = weights.astype(np.float32)
         # The logits that are best where a text says nothing.
         present = counts * weights + 0.5

@@ -96,3 +96,12 @@ def test_a_term_that_would_be_huge_is_left_out_unless_asked_for(monkeypatch):
 def test_two_rows_are_enough(labels):
     predicted = Classifier(**SMALL).fit(["red", "green"], labels).predict(["red", "green"])
     assert list(predicted) == labels
+
+
+def test_a_dev_set_of_copies_does_not_tilt_the_classes():
+    train, test = topics(300, 4), topics(1000, 4, seed=1)
+    scores = [
+        Classifier(device="cpu").fit(*train, dev=([test[0][0]] * n, [test[1][0]] * n)).score(*test)
+        for n in (1, 12)
+    ]
+    assert scores[1] == pytest.approx(scores[0], abs=0.02)

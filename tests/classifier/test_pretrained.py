@@ -113,8 +113,8 @@ def test_a_word_of_two_characters_becomes_a_pair(tmp_path):
     """The characters' own vectors tell nothing here."""
     alone = dict.fromkeys("▁看足篮排地月星球", -1)
     encoders.save_sentence_pieces(tmp_path, alone | CHINESE)
-    texts, labels = ["看足球", "看篮球", "看地球", "看月球"] * 10, [0, 0, 1, 1] * 10
-    classifier = Classifier(encoder=tmp_path, **QUICK).fit(texts, labels)
+    texts, labels = ["看足球", "看篮球", "看地球", "看月球"] * 4, [0, 0, 1, 1] * 4
+    classifier = Classifier(encoder=tmp_path, **QUICK | {"epochs": 30}).fit(texts, labels)
     assert classifier.predict_proba(["看排球", "看星球"]).diagonal().min() > 0.8
     plain = Classifier(encoder=tmp_path, max_pairs=0, **QUICK).fit(texts, labels).fitted
     assert "星" in plain.encoder.tokens and not len(plain.encoder.pairs)
@@ -299,3 +299,17 @@ def test_several_labels_to_a_text(encoder):
 
     classifier = Classifier(encoder=encoder, **QUICK).fit(*in_twos(*SEEN))
     assert classifier.score(*in_twos(*UNSEEN)) > 0.7
+
+
+def test_a_run_is_not_resumed_with_other_vectors(vectors, tmp_path):
+    other, state = tmp_path / "other.txt", tmp_path / "state.safetensors"
+    other.write_text(vectors.read_text("utf-8").replace(" -", " "), "utf-8")
+    Classifier(vectors=vectors, **QUICK).fit(*SEEN, checkpoint=state)
+    with pytest.raises(ValueError, match="other data or settings"):
+        Classifier(vectors=other, **QUICK).fit(*SEEN, checkpoint=state, resume=True)
+
+
+def test_vectors_are_tuned_more_where_each_token_is_used_often(encoder, model):
+    often = Classifier(encoder=encoder, **QUICK).fit([f"{text} " * 4 for text in SEEN[0]], SEEN[1])
+    rates = (one.fitted.settings["embedding_learning_rate"] for one in (model, often))
+    assert next(rates) < 0.02 < next(rates)

@@ -152,6 +152,11 @@ def test_resuming_equals_an_uninterrupted_run(preset, tmp_path, monkeypatch):
     assert whole.history_ == resumed.history_
 
 
+def test_some_class_must_have_a_weight():
+    with pytest.raises(ValueError, match="0 for every class"):
+        Classifier(class_weight=dict.fromkeys(LABELS, 0)).fit(TEXTS, LABELS)
+
+
 def test_a_damaged_checkpoint_is_named(tmp_path):
     state, classifier = tmp_path / "state.safetensors", Classifier(**{**SMALL, "epochs": 2})
     classifier.fit(TEXTS, LABELS, checkpoint=state)

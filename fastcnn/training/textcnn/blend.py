@@ -141,7 +141,8 @@ def blend(
     linear = _LinearPart(models, both, len(train), learned, objective)
     on_dev = learner.all_logits(dev.texts)
     compared = linear.on_dev, on_dev
-    if len(dev) < _FEWEST_TO_COMPARE_ON:
+    can_compare = len(np.unique(on_dev, axis=0)) >= _FEWEST_TO_COMPARE_ON  # copies have no spread
+    if not can_compare:
         rows = np.arange(0, len(train), len(train) // _TRAINING_ROWS_COMPARED + 1)
         compared = linear.on_train, learner.all_logits(train.texts.take(rows))
     mixer = Mixer(*compared, objective.labels.is_multi)
@@ -153,7 +154,7 @@ def blend(
         surprise = min(((other - share) / _SHARE_DEVIATION) ** 2 / 2, _MOST_SURPRISE)
         return calibrate(scored_with(other), objective).loss + surprise
 
-    if tunes_share and len(dev) >= _FEWEST_TO_COMPARE_ON:
+    if tunes_share and can_compare:
         best = min([0.02, *(tenths / 10 for tenths in range(1, 10))], key=cost)
         share = best if cost(best) + _EVIDENCE < cost(share) else share
     scored = scored_with(share)
