@@ -60,7 +60,8 @@ def conv_pool_backward(
     flags = [*wanted.weights, wanted.biases]
     options = (wanted.padding_idx, _TABLE_FORMS[wanted.table], mapping, flags)
     table, rows, weights, biases = call("conv_pool_backward", grad, windows, *inputs, *options)
-    weights = [w if asked else None for w, asked in zip(weights, wanted.weights, strict=True)]
+    if not all(wanted.weights):
+        weights = [w if asked else None for w, asked in zip(weights, wanted.weights, strict=True)]
     return Gradients(table, rows, weights, biases)
 
 

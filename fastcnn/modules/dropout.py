@@ -29,12 +29,12 @@ def dropout(x: Tensor, p: float) -> Tensor:
     """`torch.dropout(x, p, True)`."""
     if (
         not is_traced(x)
+        and x.numel() >= _FEWEST
         and x.is_cpu
         and x.dtype in _TYPES
         and x.layout == torch.strided
         and backends.takes("cpu")
         and backends.choose("cpu", x.dtype) == "cpu"
-        and x.numel() >= _FEWEST
         and 0 < p < 1
         and _draws_match()
     ):

@@ -225,7 +225,6 @@ class ConvPool(torch.autograd.Function):
             ctx.save_for_backward(windows, ids, None, None, *weights, *_rows_read(ids, table))
         else:
             ctx.save_for_backward(windows, ids, table, static_table, *weights)
-        ctx.mark_non_differentiable(windows)
         ctx.set_materialize_grads(False)
         return features, windows
 
@@ -258,8 +257,8 @@ class ConvPool(torch.autograd.Function):
         table_grad = grads.table
         if table_grad is not None and grads.rows is not None:
             table_grad = sparse_rows(grads.rows, table_grad, table.shape)
-        bias_grads: Sequence[Tensor | None] = [None] * len(need_biases)
-        if grads.biases is not None:
+        bias_grads: Sequence[Tensor | None] = [grads.biases] * len(need_biases)
+        if grads.biases is not None and widths > 1:
             bias_grads = grads.biases.split_with_sizes([weight.shape[0] for weight in weights])
         return None, None, None, None, table_grad, *grads.weights, *bias_grads
 
