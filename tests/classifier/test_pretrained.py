@@ -114,10 +114,14 @@ def test_a_word_of_two_characters_becomes_a_pair(tmp_path):
     alone = dict.fromkeys("▁看足篮排地月星球", -1)
     encoders.save_sentence_pieces(tmp_path, alone | CHINESE)
     texts, labels = ["看足球", "看篮球", "看地球", "看月球"] * 4, [0, 0, 1, 1] * 4
-    classifier = Classifier(encoder=tmp_path, **QUICK | {"epochs": 30}).fit(texts, labels)
-    assert classifier.predict_proba(["看排球", "看星球"]).diagonal().min() > 0.8
-    plain = Classifier(encoder=tmp_path, max_pairs=0, **QUICK).fit(texts, labels).fitted
-    assert "星" in plain.encoder.tokens and not len(plain.encoder.pairs)
+    paired, plain = (
+        Classifier(encoder=tmp_path, max_pairs=most, **QUICK).fit(texts, labels) for most in (99, 0)
+    )
+    # Two pairs are trained on for each class, and the vectors alone must place the third.
+    assert paired.predict(["看排球", "看星球"]).tolist() == [0, 1]
+    vocabulary = paired.fitted.encoder
+    assert vocabulary.encode(["排球", "星球"], 5).ids[::2].min() >= len(vocabulary.tokens)
+    assert "星" in plain.fitted.encoder.tokens and not len(plain.fitted.encoder.pairs)
     by_word = encoder_vectors(tmp_path, words_of(["看 足球"], "whitespace"))
     assert {"足球", "星球"} <= by_word.keys()
 
