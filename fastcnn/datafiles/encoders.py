@@ -6,6 +6,7 @@ Only these two data files are read. The model is never built, so none of its cod
 import json
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ _TABLE = re.compile(
     r"(^|\.)(word_embeddings|embed_tokens|tok_embeddings|token_embedding|embedding|wte|shared)"
     r"\.weight$|^embeddings$"
 )
+_BERT_SPECIAL = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
@@ -68,15 +70,38 @@ class _Files:
         raise ValueError(f"the encoder {self._encoder} has none of {', '.join(names)}")
 
 
+def word_piece_tokenizer(pieces: Iterable[str], lowercase: bool) -> dict[str, Any]:
+    """The tokenizer.json that BERT's vocab.txt stands for."""
+    ids = {piece: index for index, piece in enumerate(pieces)}
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    special = (piece for piece in _BERT_SPECIAL if piece in ids)
+    return {
+        "version": "1.0",
+        "added_tokens": [{"id": ids[p], "content": p, "special": True, **flags} for p in special],
+        "normalizer": {
+            **{"type": "BertNormalizer", "clean_text": True, "handle_chinese_chars": True},
+            **{"strip_accents": None, "lowercase": lowercase},
+        },
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
+        "model": {
+            **{"type": "WordPiece", "vocab": ids, "unk_token": "[UNK]"},
+            **{"continuing_subword_prefix": "##", "max_input_chars_per_word": 100},
+        },
+    }
+
+
 def _tokenizer(path: Path, files: _Files, folder: str) -> Any:
-    tokenizers = require("tokenizers", "an encoder")
     if path.name == "vocab.txt":
         config = files.get(f"{folder}tokenizer_config.json")
-        lowers = not config or json.loads(config.read_bytes()).get("do_lower_case", True)
-        return tokenizers.BertWordPieceTokenizer(str(path), lowercase=lowers)
-    tokenizer = tokenizers.Tokenizer.from_file(str(path))
-    tokenizer.no_padding()
-    return tokenizer
+        lowercase = not config or json.loads(config.read_bytes()).get("do_lower_case", True)
+        pieces = path.read_text("utf-8").removesuffix("\n").split("\n")
+        description = word_piece_tokenizer(pieces, lowercase)
+    else:
+        description = json.loads(path.read_bytes()) | {"padding": None}
+    tokenizer = require("tokenizers", "an encoder").Tokenizer.from_str(json.dumps(description))
+    # Release 1 of tokenizers needs this step. Transformers still holds many users to release 0.
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
 def _table_name(names: Any) -> str:
@@ -102,7 +127,7 @@ def _table(path: Path) -> NDArray[Any]:
 
 
 def read_encoder(encoder: StrPath) -> tuple[Any, NDArray[Any]]:
-    """A `tokenizers.Tokenizer`, and a row for each of its ids."""
+    """A tokenizer of the tokenizers package, and a row for each of its ids."""
     require("tokenizers", "an encoder")
     files = _Files(encoder)
     path, folder = files.first("tokenizer.json", "vocab.txt")

@@ -6,7 +6,8 @@ import numpy as np
 import safetensors.numpy
 import safetensors.torch
 import torch
-from tokenizers import BertWordPieceTokenizer, Tokenizer, decoders, models, pre_tokenizers
+
+from fastcnn.datafiles.encoders import word_piece_tokenizer
 
 TOPICS, WORDS = 3, 60  # as `sample.topics` spells them: w0 to w59 are of the first topic
 BERT_TABLE = "bert.embeddings.word_embeddings.weight"
@@ -33,9 +34,10 @@ def save_word_pieces(folder, layout="transformer"):
         (folder / "vocab.txt").write_text("\n".join(PIECES), "utf-8")
         torch.save({BERT_TABLE: torch.tensor(TABLE)}, folder / "pytorch_model.bin")
         return
-    tokenizer = BertWordPieceTokenizer({piece: n for n, piece in enumerate(PIECES)})
-    tokenizer.enable_padding(length=8)
-    tokenizer.save(str(folder / "tokenizer.json"))
+    padding = {"strategy": {"Fixed": 8}, "direction": "Right", "pad_type_id": 0}
+    padding |= {"pad_id": len(SPECIAL), "pad_token": "w0"}  # so that any padding would show
+    tokenizer = word_piece_tokenizer(PIECES, lowercase=True) | {"padding": padding}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     table, name = torch.tensor(TABLE), "model.safetensors"
     tensors = {
         "transformer": {"bert.embeddings.position_embeddings.weight": -table, BERT_TABLE: table},
@@ -53,10 +55,13 @@ def save_word_pieces(folder, layout="transformer"):
 
 def save_sentence_pieces(folder, topics):
     """A cased, multilingual kind. `topics` has each piece's; "▁" marks the start of a word."""
-    tokenizer = Tokenizer(models.Unigram([("<unk>", 0), *((p, -1.0) for p in topics)], unk_id=0))
-    tokenizer.add_special_tokens(["<unk>"])
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
-    tokenizer.save(str(folder / "tokenizer.json"))
+    pieces = [["<unk>", 0.0], *([piece, -1.0] for piece in topics)]
+    spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
+    (unknown,) = word_piece_tokenizer(["[UNK]"], lowercase=False)["added_tokens"]
+    tokenizer = {"version": "1.0", "added_tokens": [unknown | {"content": "<unk>"}]}
+    tokenizer |= {"pre_tokenizer": spaces, "decoder": spaces}
+    tokenizer["model"] = {"type": "Unigram", "unk_id": 0, "vocab": pieces}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     table = table_of([-1, *topics.values()])
     safetensors.numpy.save_file({BERT_TABLE: table}, folder / "model.safetensors")
     return dict(zip(topics, table[1:].astype(np.float32), strict=True))
