@@ -17,7 +17,7 @@ elseif(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.14 REQUIRED COMPONENTS Interpreter Development.Module)
 
 # Torch's own CMake package would demand a CUDA toolkit under a CUDA build of torch.
 function(find_python_package name variable)

@@ -69,7 +69,7 @@ async def load(server, port, requests, connections, seconds):
             turn += connections
             try:
                 answer = await asyncio.wait_for(exchange(reader, writer, request), PATIENCE)
-            except (OSError, EOFError, asyncio.TimeoutError):
+            except (TimeoutError, OSError, EOFError):
                 faults["lost"] += 1
                 break
             waits[kind].append(time.perf_counter() - start)

@@ -5,23 +5,20 @@ Each is looked up when it is called, never on import.
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-Subclass = TypeVar("Subclass", bound=Tensor)
 
-
-def constant_when_compiled(function: Function) -> Function:
+def constant_when_compiled[Function: Callable[..., Any]](function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without the second that importing Dynamo takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
 
-def never_compiled(function: Function) -> Function:
+def never_compiled[Function: Callable[..., Any]](function: Function) -> Function:
     """`torch.compiler.disable`, without importing Dynamo until the function is called."""
     return getattr(torch, "_disable_dynamo", torch.compiler.disable)(function)
 
@@ -122,7 +119,7 @@ def saves_through_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
-def tensor_without_memory(
+def tensor_without_memory[Subclass: Tensor](
     kind: type[Subclass], shape: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> Subclass:
     return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)

@@ -6,7 +6,6 @@ import sys
 from datetime import timedelta
 
 import onnx
-import onnxruntime
 import pytest
 import torch
 import torch.distributed as dist
@@ -207,6 +206,7 @@ DYNAMIC = ({0: Dim("batch"), 1: Dim("length")},)
 
 def check_in_onnx_runtime(model, path, make_inputs):
     assert {node.domain for node in onnx.load(path).graph.node} == {""}
+    onnxruntime = pytest.importorskip("onnxruntime")
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     for shape in SHAPES:
         inputs = make_inputs(texts(*shape))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 # "__init__" is `import fastcnn`, whose names load on first use.
-LAYERS = "caching packages __init__ text torch_private arguments reference backends ops functional"
+LAYERS = "packages __init__ text torch_private arguments reference backends ops functional"
 LAYERS += " modules acceleration frozen optim datafiles networks runtime export"
 LAYERS += " training classifier auditing server cli __main__"
 RANK = {layer: rank for rank, layer in enumerate(LAYERS.split())}

@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,8 +20,6 @@ from fastcnn.acceleration.plan import Plan
 from fastcnn.acceleration.report import Report
 from fastcnn.modules.charfcn import LRNCharFCN
 from fastcnn.modules.textcnn import TextCNN
-
-Model = TypeVar("Model", bound=nn.Module)
 
 FUSED_TWINS = {reference.TextCNN: TextCNN, reference.LRNCharFCN: LRNCharFCN}
 _WORTH_FINDING = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.LocalResponseNorm)
@@ -39,7 +37,7 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def accelerate(model: Model, verbose: bool = False) -> Model:
+def accelerate[Model: nn.Module](model: Model, verbose: bool = False) -> Model:
     """Make a module run its lookups, convolutions, activations and global maxima on the kernels.
 
     The module is changed in place, and returned. Whatever cannot be proved to give the same result
@@ -147,7 +145,9 @@ def _is_attached(value: Any) -> bool:
     return isinstance(value, Bound) or isinstance(getattr(value, "__self__", None), Bound)
 
 
-def rebuilt(make: Callable[..., Model], arguments: Any, function: "Unfollowed | Followed") -> Model:
+def rebuilt[Model: nn.Module](
+    make: Callable[..., Model], arguments: Any, function: "Unfollowed | Followed"
+) -> Model:
     layer = make(*arguments)
     Bound(function, layer).attach()
     return layer

@@ -8,7 +8,6 @@ backward pass and a compiled model too.
 import re
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -19,8 +18,6 @@ from fastcnn.backends.records import ConvInputs, Gradients, LrnOptions, Network,
 from fastcnn.backends.support import gpu
 from fastcnn.backends.support.adam import AdamTables, RowHistory, StepConstants
 from fastcnn.backends.support.self_check import CannotCheck
-
-Result = TypeVar("Result")
 
 _PLAIN = "plain"
 _ORDER = (*backends.GPU_BACKENDS, _PLAIN)
@@ -40,7 +37,7 @@ def _usable(name: str, on_gpu: bool) -> Backend | None:
     return None if backend.why_not("cuda" if on_gpu else "cpu", torch.float32) else backend
 
 
-def _first_that_works(on_device: Tensor, call: Callable[[Backend], Result]) -> Result:
+def _first_that_works[Result](on_device: Tensor, call: Callable[[Backend], Result]) -> Result:
     on_gpu, failures = on_device.is_cuda, dict[str, Exception]()
     for name in _ORDER:
         if name in dropped or (backend := _usable(name, on_gpu)) is None:

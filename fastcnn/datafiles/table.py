@@ -3,13 +3,12 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 BLOCK_ROWS = 500  # the first block is also the sample that a format is detected from
 
 # A row's place in its file, and its fields: a list, or an object in JSON.
 Record = tuple[int, Any]
-_Item = TypeVar("_Item")
 
 
 class RowError(ValueError):
@@ -72,7 +71,7 @@ class Table:
     locate: Callable[[int], Place] = by_line  # for a row already read; see ReadOptions.traces
 
 
-def emptying(items: list[_Item]) -> Iterator[_Item]:
+def emptying[Item](items: list[Item]) -> Iterator[Item]:
     """The items in order, each taken out of the list so that it is freed once it has been used."""
     items.reverse()
     while items:

@@ -1,7 +1,7 @@
 """TextCNN (Kim 2014) in torch.nn layers."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,6 @@ from fastcnn.arguments.padding import per_width, sides
 from fastcnn.reference.functional import best_windows, lengthen
 
 Inputs = Tensor | Sequence[Tensor]
-_Model = TypeVar("_Model", bound="TextCNN")
 
 
 def conv_padding(conv: Any) -> int | str:
@@ -132,7 +131,7 @@ class TextCNN(nn.Module):
             self.activation = "relu"
 
     @classmethod
-    def from_config(cls: type[_Model], config: Any, **options: Any) -> _Model:
+    def from_config(cls, config: Any, **options: Any) -> Self:
         """Build the model of the common Chinese tutorials from their `Config` object."""
         pretrained = getattr(config, "embedding_pretrained", None)
         if pretrained is None:

@@ -4,12 +4,12 @@ docs/model-format.md gives the layout, and compression.py chooses what goes in i
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastcnn.caching import cached_property
 from fastcnn.text.lexicon import Ids
 
 MOST_BITS = 8

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Real
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastcnn.caching import cached_property
 from fastcnn.text.composition import compose
 from fastcnn.text.ragged import Ragged
 

@@ -5,12 +5,12 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastcnn.caching import cached_property
 from fastcnn.packages import require
 from fastcnn.text.pinyin import PinyinStyle, check_style, to_pinyin
 from fastcnn.text.ragged import Ragged

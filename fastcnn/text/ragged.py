@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastcnn.caching import cached_property
 from fastcnn.text.lexicon import Ids
 
 _POSITIONS_PER_BATCH = 1 << 17

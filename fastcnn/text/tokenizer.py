@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
-from fastcnn.caching import cached_property
 from fastcnn.text import lexicon, segmenters
 from fastcnn.text.composition import compose, composed_places
 from fastcnn.text.lexicon import fold

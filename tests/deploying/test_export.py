@@ -7,7 +7,6 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pytest
 import rjieba
 
@@ -119,6 +118,7 @@ def test_javascript_that_has_only_the_exported_file_finds_the_same_ids(name, com
 def test_the_graph_of_a_compressed_model_passes_the_tests_that_ship_with_it(name, tmp_path):
     classifier = models.load(name).compress()
     graph, file = classifier.export(tmp_path)
+    onnxruntime = pytest.importorskip("onnxruntime")
     session, tests = onnxruntime.InferenceSession(graph), json.loads(file.read_bytes())["tests"]
     for test in tests:
         logits, probabilities = session.run(None, {"ids": np.array([test["ids"] or [0]])})

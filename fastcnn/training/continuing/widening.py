@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,6 @@ from fastcnn.runtime.model import Model
 from fastcnn.text.lexicon import UNKNOWN
 from fastcnn.text.vocabulary import Vocabulary
 
-_Item = TypeVar("_Item", bound=Hashable)
 _OLD_PLACES_PER_NEW = 4
 
 
@@ -31,7 +30,7 @@ def merged_labels(old: Labels, rows: Sequence[list[Label]], columns: list[Label]
     return Labels(classes, old.form, old.may_be_empty or not all(rows), cutoffs)
 
 
-def _interleaved(old: Sequence[_Item], new: Sequence[_Item]) -> list[_Item]:
+def _interleaved[Item: Hashable](old: Sequence[Item], new: Sequence[Item]) -> list[Item]:
     """Both lists are commonest first, and so is the result, roughly."""
     places = {item: _OLD_PLACES_PER_NEW * place for place, item in enumerate(new)}
     for place, item in enumerate(old):
