@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 
 from fastcnn.acceleration.descriptions import Obstacle
-from fastcnn.torch_private import Function
 
 Func = Callable[..., Any]
 RULES: dict[Func, Func] = {}
@@ -22,8 +21,8 @@ def functions(names: str) -> set[Func]:
     return {item for item in found if callable(item)} | getters
 
 
-def rule(names: str) -> Callable[[Function], Function]:
-    def register(function: Function) -> Function:
+def rule[Rule: Func](names: str) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
         RULES.update(dict.fromkeys(functions(names), function))
         return function
 
