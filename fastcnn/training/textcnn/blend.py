@@ -96,7 +96,7 @@ class _LinearPart:
     def _cross_validated(self, rows: NDArray[np.int64]) -> tuple[NDArray[np.int64], Floats]:
         """Some or all of the rows, and their scores by models that were fitted without them."""
         truth = self._rows.answers.truth
-        classes = np.append(truth.ids, 0)[truth.starts[rows]]
+        classes = np.append(truth.ids, np.int32(0))[truth.starts[rows]]
         rows = rows[np.argsort(classes, kind="stable")]  # so that each fold has its share of each
         folds = [rows[start::_FOLDS] for start in range(min(_FOLDS, len(rows)))]
         folds = folds[: -(-_FOLDS * _ENOUGH_DEV // len(folds[0]))]
