@@ -31,7 +31,7 @@ class Tiler {
     job_.before = std::min(options.size / 2, channels - 1);
     job_.after = std::clamp<int64_t>((options.size - 1) / 2, 0, channels - 1);
     job_.alpha = T(options.alpha / std::max<int64_t>(options.size, 1));
-    job_.beta = T(options.beta);
+    job_.beta = options.beta;
     job_.k = T(options.k);
     // Zeros lie between channels-channels_last positions, or above and below the channels-first
     // rows.

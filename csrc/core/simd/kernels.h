@@ -112,7 +112,8 @@ struct ScoreJob {
 template <class T>
 struct LrnJob {
   int64_t rows, count, pitch, scratch_pitch, shift, before, after;
-  T alpha, beta, k;  // alpha is already divided by the window's size
+  T alpha, k;   // alpha is already divided by the window's size
+  double beta;  // as a float, its rounding would be multiplied by log(base)
   // Scratch arrays: x^2; and in the backward pass, with base = k + alpha * the window's sum,
   // grad * x / base^(beta + 1) and grad / base^beta.
   T *squares, *shares, *direct;

@@ -6,7 +6,7 @@ enum class Power { roots, positive_base, any };  // roots: the exponents 0.5, 0.
 // base^exponent for positive normal floats, by series in double: that keeps the error of
 // exponent * log(base) below float's rounding.
 template <int N>
-FASTCNN_INLINE Vec<float, N> positive_power(Vec<float, N> base, float exponent) {
+FASTCNN_INLINE Vec<float, N> positive_power(Vec<float, N> base, double exponent) {
   if constexpr (N > kLanes<double>) {
     float values[N];
     store(values, base);
@@ -23,7 +23,7 @@ FASTCNN_INLINE Vec<float, N> positive_power(Vec<float, N> base, float exponent) 
     const Wide z = (mantissa - 1) / (mantissa + 1), z2 = z * z;
     const Wide atanh =
         z * (1 + z2 * (1. / 3 + z2 * (1. / 5 + z2 * (1. / 7 + z2 * (1. / 9 + z2 * (1. / 11))))));
-    Wide log2 = (__builtin_convertvector(octave, Wide) + atanh * (2 / M_LN2)) * double(exponent);
+    Wide log2 = (__builtin_convertvector(octave, Wide) + atanh * (2 / M_LN2)) * exponent;
     log2 = log2 > 200 ? splat<double, N>(200) : log2;
     log2 = log2 < -200 ? splat<double, N>(-200) : log2;
     // Adding 1.5 * 2^52 rounds to an integer and leaves it in the low bits.
@@ -37,11 +37,11 @@ FASTCNN_INLINE Vec<float, N> positive_power(Vec<float, N> base, float exponent) 
 }
 
 template <class T, int N, Power How>
-FASTCNN_INLINE Vec<T, N> power(Vec<T, N> base, T exponent) {
+FASTCNN_INLINE Vec<T, N> power(Vec<T, N> base, double exponent) {
   if constexpr (How == Power::roots) {
     if (exponent == 1) return base;
     const Vec<T, N> root = square_root<T, N>(base);
-    return exponent == T(0.5) ? root : root * square_root<T, N>(root);
+    return exponent == 0.5 ? root : root * square_root<T, N>(root);
   } else if constexpr (How == Power::positive_base) {
     const Vec<T, N> beyond = exponent > 0 ? base : 1 / base;  // for infinity and NaN
     return base <= std::numeric_limits<T>::max() ? positive_power<N>(base, exponent) : beyond;
@@ -102,7 +102,7 @@ void lrn_passes(const LrnJob<T> job, const T* x, const T* grad, T* out) {
 
 template <class T>
 void lrn_backward(const LrnJob<T>& job, const T* x, const T* grad, T* grad_x) {
-  if (job.beta == T(0.75) || job.beta == T(0.5) || job.beta == 1) {
+  if (job.beta == 0.75 || job.beta == 0.5 || job.beta == 1) {
     return lrn_passes<T, Power::roots>(job, x, grad, grad_x);
   }
   if constexpr (std::is_same_v<T, float>) {
