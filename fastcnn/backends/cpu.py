@@ -24,6 +24,8 @@ if _failure is None:
     _ops.set_bfloat16_speedup(bfloat16_speedup(level))
 
 _TABLE_FORMS = {"none": 0, "dense": 1, "sparse": 2}  # as in csrc/torch/conv_pool.cpp
+# By how their messages start, since torch 2.16 turns these C++ exceptions into RuntimeError.
+_ERRORS = {"lengths holds": ValueError, "std::bad_alloc": MemoryError}
 
 
 def why_not(device_type: str, dtype: torch.dtype) -> str | None:
@@ -37,7 +39,13 @@ def _operator(name: str) -> Any:
 
 def call(op: str, *arguments: Any) -> Any:
     """Run a compiled operator at the current instruction-set level."""
-    return _operator(op)(LEVELS.index(level), *arguments)
+    try:
+        return _operator(op)(LEVELS.index(level), *arguments)
+    except RuntimeError as error:
+        for start, kind in _ERRORS.items():
+            if str(error).startswith(start):
+                raise kind(str(error)) from None
+        raise
 
 
 def conv_pool_forward(
