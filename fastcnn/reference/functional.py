@@ -1,6 +1,7 @@
 """`fastcnn.functional` in PyTorch's own operators."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -23,8 +24,14 @@ def lengthen(x: Tensor, length: int) -> Tensor:
     if torch.jit.is_tracing():  # sizes are tensors here
         missing = torch.as_tensor(length - x.shape[1]).clamp(min=0)
         return F.pad(x, (0, 0, 0, missing))  # type: ignore[arg-type]
-    if _is_exporting():  # spelled so that it can prove the new length's bounds
-        return F.pad(x, (0, 0, 0, torch.sym_max(x.shape[1], length) - x.shape[1]))
+    if _is_exporting():
+        from torch.fx.experimental.symbolic_shapes import statically_known_true  # loads SymPy
+
+        # torch 2.16 cannot drop a needless max from the strides. `>`, as it takes 1 for at least 2.
+        if statically_known_true(x.shape[1] > length):
+            return x
+        longer: Any = torch.sym_max(x.shape[1], length)  # so that it can prove the new bounds
+        return F.pad(x, (0, 0, 0, longer - x.shape[1]))
     # A branch, so that torch.compile sees a constant length for every input that is not longer.
     return x if x.shape[1] > length else F.pad(x, (0, 0, 0, length - x.shape[1]))
 
