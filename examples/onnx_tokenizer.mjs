@@ -114,7 +114,7 @@ function makeSpeller({chinese, characters, phrases}) {
         start += run[end++];
         found = phrases[start] ?? found;
       }
-      syllables.push(...found ?? run.slice(at, end === run.length ? end : at + 1).map(alone));
+      syllables.push(...found ?? [alone(run[at])]);
     }
     return syllables;
   }

@@ -1,5 +1,6 @@
 """A clear message for each package that a slim install leaves out."""
 
+import warnings
 from importlib import import_module
 from typing import Any
 
@@ -15,3 +16,9 @@ def require(module: str, purpose: str) -> Any:
         raise ModuleNotFoundError(
             f"{purpose} needs {package}, which is not installed: pip install {package}", name=module
         ) from None
+
+
+def require_quietly(module: str, purpose: str) -> Any:
+    """For a package whose import warns of its own outdated code, which no user can mend."""
+    with warnings.catch_warnings(action="ignore"):
+        return require(module, purpose)

@@ -61,10 +61,8 @@ _JIEBA = (
 _SPELLING = (
     "Definition. To spell a longest run of characters in the ranges of `pinyin.chinese`, go from "
     "its left. If keys of `pinyin.phrases` start at the current place, take the longest one's "
-    "syllables and go on after it. If none does, but all that remains of the run is the start of "
-    "some key, spell each remaining character alone. Otherwise spell the current character alone "
-    "and go on. Alone, a character's syllable is `pinyin.characters`[character], or itself if "
-    "absent."
+    "syllables and go on after it. Otherwise spell the current character alone and go on. Alone, "
+    "a character's syllable is `pinyin.characters`[character], or itself if absent."
 )
 _PINYIN_WORDS = (
     f"Split each piece by this rule: {_SPLITS['english']} Spell the piece's runs of Chinese. A "

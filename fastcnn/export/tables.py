@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from importlib import metadata
 from typing import Any
 
+from fastcnn.packages import require_quietly
 from fastcnn.text import lexicon, segmenters
 from fastcnn.text.composition import compose
 from fastcnn.text.tokenizer import Tokenizer
@@ -79,6 +80,7 @@ def jieba_table(tokenizer: Tokenizer) -> Table:
 
 @functools.cache
 def pinyin_table(style: str) -> Table:
+    require_quietly("pypinyin", "exporting a model that spells in pinyin")
     from pypinyin import Style, lazy_pinyin
     from pypinyin.constants import PHRASES_DICT, PINYIN_DICT, RE_HANS
 

@@ -11,7 +11,7 @@ from itertools import compress, count
 from operator import add
 from typing import Literal, get_args
 
-from fastcnn.packages import require
+from fastcnn.packages import require_quietly
 
 PinyinStyle = Literal["plain", "tones"]
 STYLES: tuple[PinyinStyle, ...] = get_args(PinyinStyle)
@@ -50,7 +50,7 @@ class _Speller:
 
     def __init__(self, style: PinyinStyle) -> None:
         # Imported here because loading the dictionaries takes a third of a second.
-        require("pypinyin", "spelling in pinyin")
+        require_quietly("pypinyin", "spelling in pinyin")
         from pypinyin import Style, lazy_pinyin
         from pypinyin.constants import PHRASES_DICT, RE_HANS
 
@@ -77,8 +77,6 @@ class _Speller:
                 end += 1
             if covered > start:
                 syllables[start:covered] = self._spell_phrase(run[start:covered])
-            elif end > size:
-                break  # pypinyin reads an unfinished phrase that ends a run one character at a time
         return syllables
 
 

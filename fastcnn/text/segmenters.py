@@ -2,12 +2,11 @@
 
 import functools
 import io
-import warnings
 from collections.abc import Callable, Iterable
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
-from fastcnn.packages import require
+from fastcnn.packages import require_quietly
 from fastcnn.text.lexicon import split
 from fastcnn.text.pinyin import aligned_pinyin
 
@@ -15,9 +14,7 @@ Cut = Callable[[str], Iterable[str]]
 
 
 def _jieba() -> Any:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # its invalid escapes and its use of pkg_resources
-        return require("jieba", "this tokenizer")
+    return require_quietly("jieba", "this tokenizer")
 
 
 def _with_globals(function: Any, **replaced: Any) -> Any:
