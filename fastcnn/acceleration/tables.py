@@ -86,7 +86,7 @@ class _Ingredients(NamedTuple):
         tensors: list[Tensor | None] = [one.table for channel in channels for one in channel]
         for branch in branches:
             tensors += branch.weight, branch.bias, branch.signs
-        layouts = [(one.sides, one.arrange and one.arrange.args) for one in branches]
+        layouts = [(one.sides, getattr(one.arrange, "args", None)) for one in branches]
         return cls((group.relu, list(map(len, channels)), layouts), tensors)
 
     def match(self, other: "_Ingredients") -> bool:

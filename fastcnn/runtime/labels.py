@@ -196,7 +196,7 @@ class Labels:
         elif self.is_multi:
             chosen = self.chosen(logits, threshold)
             counts = chosen.sum(1)
-            order = _largest(np.where(chosen, logits, -np.inf), counts.max(initial=1))
+            order = _largest(np.where(chosen, logits, -np.inf), int(counts.max(initial=1)))
         else:
             order = self.best(logits)[:, None]
         shares = probabilities[rows[:, None], order]

@@ -69,7 +69,7 @@ def _levels(values: Floats, bits: NDArray[np.uint8], steps: Floats) -> Floats:
 def _unit_rows(coefficients: Floats, deviations: Floats, bits: NDArray[np.uint8]) -> Floats:
     """Each column, and then each row's stored part, brought to a mean square of 1."""
     values = coefficients / deviations * (bits > 0)
-    squares = np.square(values).sum(1, keepdims=True) / max(np.count_nonzero(bits), 1)
+    squares = np.square(values).sum(1, keepdims=True) / max(int(np.count_nonzero(bits)), 1)
     return values / np.sqrt(squares + _TINY)
 
 

@@ -86,7 +86,7 @@ class Objective:
             counts = (chosen == true).all(1).sum(), (chosen & true).sum(), chosen.sum() + true.sum()
         else:
             right = np.count_nonzero(logits.argmax(1) == truth.ids)
-            counts = right, right, 2 * len(logits)
+            counts = right, right, np.int64(2 * len(logits))
         return np.array([len(logits), loss, *counts])
 
     def figures(self, role: str, tally: NDArray[np.float64]) -> dict[str, float]:

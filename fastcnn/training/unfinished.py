@@ -50,7 +50,7 @@ class _Fall:
     @property
     def has_hardly_begun(self) -> bool:
         """A network can take many steps to leave its first weights, and falls slowly until then."""
-        return self.after.mean() > _NEAR_A_GUESS * self.guess.mean() and self.exceeds(0, 1)
+        return bool(self.after.mean() > _NEAR_A_GUESS * self.guess.mean()) and self.exceeds(0, 1)
 
 
 class EarlierLosses:

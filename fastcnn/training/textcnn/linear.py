@@ -52,7 +52,7 @@ def _spellings(vocabulary: Vocabulary, texts: Ragged) -> csr_array:
     """[ids, pieces]: the short runs of letters that tokens share, as `rise` and `rises` do."""
     numbers: dict[str, int] = {}
     pieces, counts = [], np.zeros(len(vocabulary), np.int32)
-    last_met = vocabulary.first_tokens()[texts.ids].max(initial=0)
+    last_met = int(vocabulary.first_tokens()[texts.ids].max(initial=0))
     for index, token in enumerate(vocabulary.tokens[: min(last_met + 1, _MOST_SPELLED)]):
         if index > UNKNOWN and _PIECE_SIZES[0] <= len(token) <= _LONGEST_SPELLED:
             word = f" {token} "
