@@ -9,6 +9,9 @@ import fastcnn
 from fastcnn.backends import cpu
 from fastcnn.networks.architecture import TABLE
 from fastcnn.runtime.labels import SETS, Labels
+from fastcnn.text.ragged import Ragged
+from fastcnn.text.tokenizer import Tokenizer
+from fastcnn.text.vocabulary import Vocabulary
 from fastcnn.training.machine import Machine
 from fastcnn.training.muon import Muon
 from fastcnn.training.objective import Objective
@@ -36,9 +39,11 @@ def make_network(kind, classes=5, **settings):
         "padding": [min(recipe.padding, width - 1) for width in recipe.kernel_sizes],
         "dropout": recipe.dropout,
     }
-    weights = first_weights(recipe, architecture, np.ones(TOKENS, bool), None)
-    random = np.random.default_rng(0)
-    firsts = np.concatenate([np.arange(TOKENS), random.integers(2, TOKENS, PAIRS)]).astype(np.int32)
+    pairs = np.random.default_rng(0).integers(2, TOKENS, (2, PAIRS)).T.astype(np.int32, order="C")
+    vocabulary = Vocabulary(Tokenizer("whitespace"), list(map(str, range(TOKENS))), pairs)
+    every_token = Ragged(np.arange(TOKENS, dtype=np.int32), np.array([TOKENS], np.int32))
+    weights = first_weights(recipe, architecture, vocabulary, every_token, None)
+    firsts = vocabulary.first_tokens()
     static = weights[TABLE][:TOKENS].copy() if recipe.embedding == "two-channel" else None
     network = kind(recipe, architecture, weights, static, firsts, Machine(workers=2))
     return network, recipe, architecture, firsts
