@@ -16,6 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.testing import CompileCounter
+from torch.jit._script import script  # public in torch.jit before 2.16, as is trace
+from torch.jit._trace import trace
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -267,8 +269,8 @@ def test_export_records_the_model_as_written(strict):
 @pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
 def test_tracers_record_the_model_as_written():
     plain, fast = (model.eval() for model in twins(ZOO["OneSequential"]))
-    tracers = (partial(torch.jit.trace, example_inputs=texts()), torch.fx.symbolic_trace)
-    for tracer in (*tracers, torch.jit.script):
+    tracers = (partial(trace, example_inputs=texts()), torch.fx.symbolic_trace)
+    for tracer in (*tracers, script):
         assert_close(tracer(fast)(ids := texts()), plain(ids))
     assert_fused_and_same(plain, fast)
 
@@ -323,4 +325,4 @@ def test_what_is_not_a_python_module_is_refused():
     with pytest.raises(TypeError, match="not function"):
         fastcnn.accelerate(texts)
     with pytest.raises(TypeError, match="TorchScript"):
-        fastcnn.accelerate(torch.jit.script(nn.Conv1d(2, 2, 2)))
+        fastcnn.accelerate(script(nn.Conv1d(2, 2, 2)))
