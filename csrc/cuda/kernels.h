@@ -66,6 +66,7 @@ struct Lrn {
   int64_t samples, length;
   int channels, pool, before, after;
   float alpha, beta, k;  // alpha multiplies the sum of squares
+  float beta_rest;       // what rounding took off beta
 };
 
 // These throw std::runtime_error if CUDA refuses.

@@ -47,7 +47,11 @@ __device__ float relu_pool(const T* x, const Lrn& job, int& winner) {
   return best;
 }
 
-__device__ __noinline__ float power(float base, float exponent) { return powf(base, exponent); }
+// base^(exponent + rest), for a tiny rest. Left out, it would be multiplied by log(base).
+__device__ __noinline__ float power(float base, float exponent, float rest) {
+  const float rounded = powf(base, exponent), missed = rounded * (rest * logf(base));
+  return fabsf(missed) < fabsf(rounded) ? rounded + missed : rounded;
+}
 
 // k + alpha * the squares in the window around `x`, summed afresh: a running sum would cancel.
 __device__ float base_at(const float* x, const Lrn& job) {
@@ -58,7 +62,7 @@ __device__ float base_at(const float* x, const Lrn& job) {
 }
 
 __device__ float scale_of(float base, const Lrn& job) {
-  if (job.beta != 0.75f) return power(base, -job.beta);
+  if (job.beta != 0.75f) return power(base, -job.beta, -job.beta_rest);
   const float root = rsqrtf(base);
   return root * sqrtf(root);
 }

@@ -109,7 +109,7 @@ void lrn_op(int64_t device, int64_t stream, Tensor result, Optional grad, Tensor
   lrn(queue_of(device, stream),
       {write(result), read(grad), read(x), dtype_of(x), channels_last, normalise, x.size(0),
        x.size(channels_last ? 1 : 2), narrow(x.size(channels_last ? 2 : 1)), narrow(pool),
-       int(before), int(after), float(alpha), float(beta), float(k)});
+       int(before), int(after), float(alpha), float(beta), float(k), float(beta - float(beta))});
 }
 
 }  // namespace
