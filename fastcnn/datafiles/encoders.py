@@ -42,6 +42,8 @@ class _Files:
         if self._is_local:
             return path if (path := Path(self._encoder, name)).is_file() else None
         hub = require("huggingface_hub", "an encoder from the Hub")
+        if isinstance(cached := hub.try_to_load_from_cache(self._encoder, name), str):
+            return Path(cached)  # so that later runs need no network, and give the same model
         is_offline = self._unreachable is not None  # each try would wait again
         try:
             return Path(hub.hf_hub_download(self._encoder, name, local_files_only=is_offline))

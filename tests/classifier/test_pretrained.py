@@ -231,6 +231,16 @@ def test_a_name_is_fetched_from_the_hub(monkeypatch, encoder, model):
     assert asked == [("some/name", "tokenizer.json"), ("some/name", "model.safetensors")]
 
 
+def test_a_name_that_was_fetched_before_needs_no_network(monkeypatch, tmp_path):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    cached, commit = tmp_path / "models--some--name", "a" * 40
+    encoders.save_word_pieces(cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text(commit)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", None)
+    np.testing.assert_array_equal(read_encoder("some/name")[1], TABLE)
+
+
 def test_a_hub_out_of_reach_is_tried_once(monkeypatch):
     tries = []
 
