@@ -1,5 +1,5 @@
 # For IDEs, other compilers and sanitizers; setup.py is the build that installs. The libraries land
-# in <build>/fastcnn. See docs/contributing.md.
+# in <build>/fastcnn. See docs/maintainers/contributing.md.
 cmake_minimum_required(VERSION 3.18)
 project(fastcnn LANGUAGES CXX)
 

@@ -78,7 +78,7 @@ def whole_encoder(name, train, test):
         (unknown - mean) / spread,
         [r.label for r in train],
     )
-    models = (LogisticRegression(C=c, max_iter=1000).fit(known, labels) for c in (1, 10, 100))
+    models = (LogisticRegression(alpha=a, max_iter=1000).fit(known, labels) for a in (1, 0.1, 0.01))
     return [_percent(model.predict(unknown), test) for model in models]
 
 

@@ -109,13 +109,15 @@ def losses(points: list[Point]) -> str:
 
 
 def main() -> None:
-    cpu, points = read("cpu"), read("sweep")["points"]
+    cpu, every_point = read("cpu"), read("sweep")["points"]
+    # Held to older instructions, PyTorch is at times so slow that the ratios would only flatter.
+    points = [point for point in every_point if point["level"] == every_point[0]["level"]]
     fill(
         "docs/benchmarks.md",
         results=f"{describe(cpu['machine'])}\n\n{results.table(cpu['rows'])}",
         zipf=results.table(read("zipf")["rows"]),
         busy=results.table(read("busy")["rows"]),
-        sweep=f"{sweep.summary(points)}\n\n{losses(points)}",
+        sweep=f"{sweep.summary(points)}\n\n{losses(every_point)}",
         limits=limits.table(read("limits")),
     )
     accuracy = read("accuracy")
@@ -124,6 +126,9 @@ def main() -> None:
         accuracy=accuracy_report.table(accuracy),
         continuing=accuracy_report.continuing_table(read("continuing")["rows"]),
     )
+    fill("docs/pretrained.md", encoders=accuracy_report.encoder_table(accuracy))
+    fill("docs/presets.md", presets=accuracy_report.preset_table(accuracy | read("presets")))
+    fill("docs/auditing.md", audit=accuracy_report.audit_table(read("audit")))
     fill("docs/deploying.md", compression=accuracy_report.compression_table(accuracy))
     accuracy_report.chart(accuracy, ROOT / "docs" / "accuracy.png")
     speed_chart(cpu["rows"], ROOT / "docs" / "speed.png")
