@@ -1,5 +1,6 @@
 """Pretrained word vectors."""
 
+import contextlib
 import re
 import zipfile
 from collections.abc import Callable, Iterator
@@ -26,7 +27,7 @@ def read_vectors(
     The words of its rows are a `words` array in it, or the lines of the file `words`.
     """
     found: dict[str, Vector] = {}
-    is_npz = Path(path).suffix == ".npz"
+    is_npz = Path(path).suffix.lower() == ".npz"
     if data_suffix(path) in (".bin", ".npy", ".pkl"):
         raise ValueError(f"{path} is binary; save the vectors as word2vec text or as .npz")
     if words is not None and not is_npz:
@@ -73,7 +74,9 @@ def _npz_entries(path: StrPath, words: StrPath | None) -> Iterator[tuple[str, st
     try:
         with np.load(path, allow_pickle=False) as archive:
             matrix = archive["embeddings"]
-            names = archive["words"].tolist() if "words" in archive else None
+            names = None
+            with contextlib.suppress(KeyError, ValueError):  # absent, or pickled
+                names = archive["words"].tolist()
     except (KeyError, ValueError, EOFError, zipfile.BadZipFile) as error:
         raise ValueError(f"{path} is not an .npz with an 'embeddings' matrix: {error}") from None
     if words is not None:
@@ -81,7 +84,9 @@ def _npz_entries(path: StrPath, words: StrPath | None) -> Iterator[tuple[str, st
             raise ValueError(f"{words}: pickles are never read; list the words one to a line")
         names = list(read_utf8_lines(words))
     if names is None:
-        raise ValueError(f"{path} does not name its rows; list their words with --vector-words")
+        raise ValueError(
+            f"{path} does not name its rows, or only in a pickle; list them with --vector-words"
+        )
     if matrix.ndim != 2 or len(names) != len(matrix):
         raise ValueError(f"{path} has shape {matrix.shape}, but there are {len(names)} words")
     for row, (word, values) in enumerate(zip(names, matrix, strict=True)):

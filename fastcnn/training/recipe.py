@@ -146,7 +146,8 @@ class Recipe:
     def as_record(self) -> dict[str, Any]:
         """The settings that are plain data. A model keeps the contents of the files itself."""
         files = ("stop_words", "user_dictionary", "encoder", "vectors", "vector_words")
-        record = {name: getattr(self, name) for name in SETTINGS if name not in files}
+        left_out = (*files, "max_unseen")  # which means nothing without its source
+        record = {name: getattr(self, name) for name in SETTINGS if name not in left_out}
         if isinstance(self.class_weight, Mapping):
             record["class_weight"] = None
         if callable(self.tokenizer):
@@ -179,8 +180,9 @@ def _check_pretrained(given: Mapping[str, Any]) -> None:
     sources = given.keys() & {"encoder", "vectors"}
     if len(sources) > 1:
         raise ValueError("give an encoder or vectors, not both")
-    if given.get("embedding", "tuned") != "tuned" and not sources:
-        raise ValueError(f"embedding={given['embedding']!r} needs pretrained vectors or an encoder")
+    for name in ("embedding", "max_unseen"):
+        if given.get(name, "tuned") != "tuned" and not sources:
+            raise ValueError(f"{name}={given[name]!r} needs pretrained vectors or an encoder")
     if "vector_words" in given and "vectors" not in given:
         raise ValueError(f"vector_words={given['vector_words']!r} needs pretrained vectors")
     if "encoder" in given and given.get("tokenizer") == "pinyin":

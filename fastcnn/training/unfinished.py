@@ -151,7 +151,8 @@ def _low_rates(recipe: Recipe) -> dict[str, float]:
     """The usual values of those rates that are well below them."""
     by_optimizer: dict[str, Any] = {"adadelta": 1.0, "muon": CHARACTER_MODEL["learning_rate"]}
     usual = {"learning_rate": by_optimizer.get(recipe.optimizer, Recipe.learning_rate)}
-    if recipe.optimizer == "adamw" and recipe.model == TEXTCNN and recipe.embedding != "frozen":
+    is_pretrained = recipe.encoder or recipe.vectors  # such vectors are meant to move little
+    if recipe.optimizer == "adamw" and recipe.model == TEXTCNN and not is_pretrained:
         usual["embedding_learning_rate"] = Recipe.embedding_learning_rate
     return {name: rate for name, rate in usual.items() if getattr(recipe, name) < rate / 2}
 

@@ -327,3 +327,20 @@ def test_vectors_are_tuned_more_where_each_token_is_used_often(encoder, model):
     often = Classifier(encoder=encoder, **QUICK).fit([f"{text} " * 4 for text in SEEN[0]], SEEN[1])
     rates = (one.fitted.settings["embedding_learning_rate"] for one in (model, often))
     assert next(rates) < 0.02 < next(rates)
+
+
+def test_the_letters_of_another_alphabet_give_no_vector(tmp_path):
+    encoders.save_sentence_pieces(tmp_path, dict.fromkeys([*"▁спорт", "▁мир", "ный"], 0))
+    found = encoder_vectors(tmp_path, words_of(["спорт мирный"], "english"))
+    assert "мирный" in found and "спорт" not in found
+
+
+def test_an_unfinished_run_is_not_told_to_move_its_vectors_more(encoder):
+    with pytest.warns(UserWarning, match="Training ended") as caught:
+        Classifier(encoder=encoder, **QUICK | {"epochs": 2}).fit(*SEEN)
+    assert "embedding_learning_rate" not in str(caught[0].message)
+
+
+def test_max_unseen_needs_a_source():
+    with pytest.raises(ValueError, match="max_unseen=5 needs pretrained"):
+        Classifier(max_unseen=5).fit(*SEEN)

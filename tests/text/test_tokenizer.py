@@ -162,6 +162,8 @@ def test_npz_vectors_need_their_words(tmp_path):
     assert {word: row.tolist() for word, row in found.items()} == {"apple": [1, 2], "中": [3, 4]}
     with pytest.raises(ValueError, match="--vector-words"):
         read_vectors(tmp_path / "v.npz", is_wanted)
+    np.savez(tmp_path / "v.npz", embeddings=[[1.0], [3.0]], words=np.array(["a", "b"], object))
+    assert list(read_vectors(tmp_path / "v.npz", is_wanted, tmp_path / "words.txt")) == list(found)
     with pytest.raises(ValueError, match="names its own words"):
         read_vectors(tmp_path / "v.txt", is_wanted, tmp_path / "words.txt")
     with pytest.raises(ValueError, match="is binary"):

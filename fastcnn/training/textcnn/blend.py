@@ -59,7 +59,8 @@ class _LinearPart:
         self.on_dev = self._scores(final, dev)
         if learned > trained and len(dev) < _ENOUGH_DEV:
             final = self._fit(np.arange(learned))
-        self.on_train = self._scores(final, train[:: trained // _TRAINING_ROWS_COMPARED + 1])
+        self.sampled = train[:: trained // _TRAINING_ROWS_COMPARED + 1]
+        self.on_train = self._scores(final, self.sampled)
 
         judged, unseen = dev, self.on_dev
         if len(dev) < _ENOUGH_DEV:
@@ -143,8 +144,7 @@ def blend(
     compared = linear.on_dev, on_dev
     can_compare = len(np.unique(on_dev, axis=0)) >= _FEWEST_TO_COMPARE_ON  # copies have no spread
     if not can_compare:
-        rows = np.arange(0, len(train), len(train) // _TRAINING_ROWS_COMPARED + 1)
-        compared = linear.on_train, learner.all_logits(train.texts.take(rows))
+        compared = linear.on_train, learner.all_logits(train.texts.take(linear.sampled))
     mixer = Mixer(*compared, objective.labels.is_multi)
 
     def scored_with(share: float) -> Scored:

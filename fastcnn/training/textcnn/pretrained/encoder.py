@@ -51,6 +51,12 @@ def _spellings(tokenizer: Any, count: int) -> list[str]:
     return ["" if "\N{REPLACEMENT CHARACTER}" in text else text for text in texts]
 
 
+def _is_spelled_out(word: str, pieces: int) -> bool:
+    """An English encoder has the letters of Greek or Russian, which say nothing of a word."""
+    is_other_alphabet = not word.isascii() and not is_unspaced(word[0])
+    return is_other_alphabet and len(word) > 3 and pieces > 0.7 * len(word)
+
+
 def encoder_vectors(encoder: StrPath, words: Words) -> dict[str, Floats]:
     """A word that is one piece gets its row, and any other of the texts' the mean of its pieces."""
     tokenizer, table = read_encoder(encoder)
@@ -66,7 +72,8 @@ def encoder_vectors(encoder: StrPath, words: Words) -> dict[str, Floats]:
     for word in words.own:
         if word not in rows and not words.is_pair(word):
             pieces = _pieces_of(tokenizer, word)
-            if known := [piece for piece in pieces if piece < len(spellings) and spellings[piece]]:
+            known = [piece for piece in pieces if piece < len(spellings) and spellings[piece]]
+            if known and not _is_spelled_out(word, len(known)):
                 rows[word] = known
     vectors = {word: table[pieces].mean(0, np.float32) for word, pieces in rows.items()}
     if not all(np.isfinite(vector).all() for vector in vectors.values()):
