@@ -66,6 +66,7 @@ def audit(
     """
     choices = check_request(folds, preset, settings)
     from fastcnn.auditing.folds import CrossValidation
+    from fastcnn.training.objective import check_class_weight
 
     reporter = Reporter(verbose, None, is_first=True)
     examples, form, columns = read_examples(texts, labels)
@@ -84,9 +85,7 @@ def audit(
     if empty := len(digests) - len(filled):
         reporter.notice(f"Left out {empty:,} rows with empty text")
     classes = Labels.of(filled, form, columns)
-    if isinstance(weights := choices["class_weight"], Mapping):
-        for label in weights.keys() - classes.index.keys():
-            raise ValueError(f"class_weight names {label!r}, which is not a label")
+    check_class_weight(choices["class_weight"], classes)
 
     validation = CrossValidation(examples, classes, digests, choices["seed"])
     folds = min(int(folds), validation.distinct_texts)

@@ -20,6 +20,12 @@ def log_softmax(logits: Floats) -> Floats:
     return shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
 
 
+def check_class_weight(class_weight: Any, labels: Labels) -> None:
+    for label in class_weight if isinstance(class_weight, Mapping) else ():
+        if label not in labels.index:
+            raise ValueError(f"class_weight names {label!r}, which is not a label")
+
+
 class Objective:
     def __init__(self, labels: Labels, train: Answers, smoothing: float, class_weight: Any) -> None:
         self.labels, self._smoothing, rows = labels, smoothing, train.weights.sum()
@@ -31,9 +37,8 @@ class Objective:
         elif class_weight == "balanced":
             weights = rows / (len(counts) * counts.clip(1))
         elif isinstance(class_weight, Mapping):
+            check_class_weight(class_weight, labels)
             for label, weight in class_weight.items():
-                if label not in labels.index:
-                    raise ValueError(f"class_weight names {label!r}, which is not a label")
                 weights[labels.index[label]] = weight
             if not weights.any():
                 raise ValueError("class_weight is 0 for every class")

@@ -180,8 +180,8 @@ def _check_pretrained(given: Mapping[str, Any]) -> None:
     sources = given.keys() & {"encoder", "vectors"}
     if len(sources) > 1:
         raise ValueError("give an encoder or vectors, not both")
-    for name in ("embedding", "max_unseen"):
-        if given.get(name, "tuned") != "tuned" and not sources:
+    for name, harmless in (("embedding", "tuned"), ("max_unseen", None)):
+        if given.get(name, harmless) != harmless and not sources:
             raise ValueError(f"{name}={given[name]!r} needs pretrained vectors or an encoder")
     if "vector_words" in given and "vectors" not in given:
         raise ValueError(f"vector_words={given['vector_words']!r} needs pretrained vectors")
