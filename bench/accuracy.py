@@ -37,14 +37,17 @@ def fastcnn(*arguments, stream="stdout"):
     return getattr(done, stream)
 
 
+def read_rows(name, path):
+    return read_training_file(path, ReadOptions("latin-1" if name in LATIN_1 else "utf-8"))[0]
+
+
 def splits(case, runs):
     """For each run, its rows by role."""
     name, _, count = case.partition(":")
     files = find_files(DATA / name)
     if name == "ag_news":
         files["train"] = DATA / name / "train_large.csv"
-    reading = ReadOptions("latin-1" if name in LATIN_1 else "utf-8")
-    given = {role: read_training_file(path, reading)[0] for role, path in files.items()}
+    given = {role: read_rows(name, path) for role, path in files.items()}
     if "test" not in given:
         random.Random(0).shuffle(given["train"])
     for run in range(runs or (3 if "test" in given else FOLDS)):
@@ -120,9 +123,7 @@ def main():
             row = {**measure(case, arguments.runs, options), "machine": machine}
         key = " ".join([case, *options])
         print(key, row, flush=True)
-        rows = json.loads(arguments.results.read_text()) if arguments.results.exists() else {}
-        rows[key] = rows.get(key, {}) | row
-        arguments.results.write_text(json.dumps(rows, indent=1) + "\n")
+        results.save_case(key, row, arguments.results)
 
 
 if __name__ == "__main__":

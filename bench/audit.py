@@ -11,11 +11,9 @@ import tempfile
 from pathlib import Path
 
 from bench import results
-from bench.accuracy import LATIN_1, cpu_seconds, fastcnn, mean
+from bench.accuracy import cpu_seconds, fastcnn, mean, read_rows
 from bench.workloads import DATA
-from fastcnn.datafiles.dataset import read_training_file
 from fastcnn.datafiles.folders import find_files
-from fastcnn.datafiles.layout import ReadOptions
 
 CASES = [
     *(f"thucnews_titles{rows}" for rows in (":1000", ":3000", ":10000", "")),
@@ -39,10 +37,7 @@ def plant(labels, draw, systematic):
 
 def measure(case, seeds, systematic, options):
     name, _, count = case.partition(":")
-    reading = ReadOptions("latin-1" if name in LATIN_1 else "utf-8")
-    whole = [
-        row for row in read_training_file(find_files(DATA / name)["train"], reading)[0] if row.text
-    ]
+    whole = [row for row in read_rows(name, find_files(DATA / name)["train"]) if row.text]
     found = {
         "in_first_100": [],
         "in_first_200": [],
@@ -85,9 +80,8 @@ def main():
         row = measure(case, arguments.seeds, arguments.systematic, options)
         key = " ".join([case, *["--systematic"] * arguments.systematic, *options])
         print(key, row, flush=True)
-        rows = json.loads(arguments.results.read_text()) if arguments.results.exists() else {}
-        rows[key] = {**row, "cpu": machine["cpu"], "threads": machine["threads"]}
-        arguments.results.write_text(json.dumps(rows, indent=1) + "\n")
+        row |= {"cpu": machine["cpu"], "threads": machine["threads"]}
+        results.save_case(key, row, arguments.results)
 
 
 if __name__ == "__main__":

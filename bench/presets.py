@@ -4,7 +4,6 @@ Runs are made as in bench.accuracy.
 """
 
 import argparse
-import json
 
 from bench import accuracy, results
 from bench.workloads import DATA
@@ -29,8 +28,7 @@ def record(key, runs):
     case, *options = key.split()
     row = {**accuracy.measure(case, runs, options), "machine": results.machine()}
     print(key, row["accuracy"], flush=True)
-    rows = json.loads(FILE.read_text()) if FILE.exists() else {}
-    FILE.write_text(json.dumps(rows | {key: row}, indent=1) + "\n")
+    results.save_case(key, row, FILE)
 
 
 def main():

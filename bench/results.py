@@ -48,6 +48,13 @@ def save(rows: list[Row], path: Path) -> None:
     path.write_text(json.dumps({"machine": here, "rows": list(merged.values())}, indent=1) + "\n")
 
 
+def save_case(key: str, figures: dict[str, Any], path: Path) -> None:
+    """Add figures to one case in a file of cases, such as a baseline's beside fastcnn's."""
+    cases = json.loads(path.read_text()) if path.exists() else {}
+    cases[key] = cases.get(key, {}) | figures
+    path.write_text(json.dumps(cases, indent=1) + "\n")
+
+
 def fastest_peer(row: Row) -> str:
     return min(row["peers"], key=row["peers"].get)
 
